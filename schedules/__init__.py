@@ -1,0 +1,1 @@
+"""One schedule per access pattern, and the decisions that each leaves open."""

@@ -1,0 +1,76 @@
+"""Columns: a kept axis is innermost, so each lane is an output of its own.
+
+A tile is a panel of columns. It is read in blocks of rows, left to right, and each group of
+columns folds its block in registers. `rfactor` over the rows of a block gives narrow panels
+enough independent additions. The planner widens very narrow ones by taking several rows as one.
+"""
+
+from tvm import te, tirx
+
+from ..compiler.expressions import Expr, index
+from ..compiler.nest import cursor
+from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span
+from ..maths.program import Pass
+from ..maths.values import Value
+from .tile import Place, Tile, ceil_div, fold_types
+
+SAMPLED_ROWS = 16
+
+
+class Columns(Tile):
+    across_outputs = True
+
+    def fold(self, sweep: Pass) -> None:
+        let, height = self.nest.let, self.decisions["block"]
+        if sweep.sample:
+            self.sampled = let("sampled", tirx.min(self.length, SAMPLED_ROWS))
+            step, true = let("step", tirx.truncdiv(self.length, self.sampled)), tirx.const(True, "bool")
+            self._fold_block(sweep, index(0), index(0), self.sampled, step, true, true)
+            return
+        only = let("only", tirx.all(self.planes < 2, self.length <= height))
+        with (
+            self.nest.loop("plane", self.planes) as plane,
+            self.nest.loop("block", ceil_div(self.length, height)) as block,
+        ):
+            rows = let("rows", tirx.min(height, self.length - block * height))
+            self._fold_block(sweep, plane, block * height, rows, 1, plane + block < 1, only)
+
+    def _fold_block(
+        self, sweep: Pass, plane: Expr, top: Expr, rows: Expr, step: Expr, first: Expr, only: Expr
+    ) -> None:
+        width, ways = self.lanes * self.decisions["vectors"], self.decisions["rows"]
+        start, types = cursor(), fold_types(sweep)
+        row = te.reduce_axis((index(0), rows), "row")
+
+        def folded(lane: Expr) -> Expr:
+            at = Place(start, plane, top + row.var * step, lane)
+            return self.reduce(sweep, [self.express(fold.args[0], at) for fold in sweep.folds], [row])
+
+        sch = schedule_of(te.compute((index(width),), folded, "fold"))
+        _, way = sch.split(sch.get_loops(sch.get_sblock("fold"))[-1], [None, ways])
+        partial = sch.rfactor(way, factor_axis=0)
+        lane_loop, row_loop, way_loop = sch.get_loops(partial)
+        sch.reorder(row_loop, way_loop, lane_loop)
+        sch.unroll(way_loop)
+        sch.vectorize(lane_loop)
+        sch.decompose_reduction(partial, row_loop)
+        homes = [self.nest.registers("partial", dtype, ways * width) for _, dtype in types]
+        stage = factored(sch, homes)
+
+        def group(valid: Expr | None) -> None:
+            self.nest.add(self.memory.access(stage, valid, self.prefetch_in(sweep)))
+            results = [
+                merge_lanes(
+                    kind,
+                    shuffle([home[span(way * width, width)] for way in range(ways)], range(ways * width)),
+                    [range(column, ways * width, width) for column in range(width)],
+                )
+                for (kind, _), home in zip(types, homes)
+            ]
+            self.accumulate(sweep, results, span(start, width), first, only)
+
+        self.across(width, start, group)
+
+    def map(self, name: str, value: Value) -> None:
+        with self.nest.loop("plane", self.planes) as plane, self.nest.loop("row", self.length) as row:
+            self.write_run(name, value, self.outputs, lambda start, lane: Place(start, plane, row, lane))

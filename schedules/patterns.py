@@ -1,0 +1,14 @@
+"""The schedule of each access pattern."""
+
+from .columns import Columns
+from .rows import Rows
+from .short_rows import ShortRows
+from .tile import Tile
+
+PATTERNS: dict[str, type[Tile]] = {
+    "rows": Rows,
+    "long_rows": Rows,
+    "short_rows": ShortRows,
+    "columns": Columns,
+    "narrow_columns": Columns,
+}

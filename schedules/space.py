@@ -1,0 +1,73 @@
+"""The decisions that each schedule leaves open: MetaSchedule's search space, and the defaults.
+
+The planner needs them too, so this module does not import TVM.
+"""
+
+from ..cpu import Cpu
+from ..dtypes import ITEMSIZE
+from ..kernel import REVISION, Decisions, Task
+from ..maths.program import Program, trace
+from ..maths.values import Level
+
+CHAIN = 32
+"""The most terms that one lane adds up before its sum moves to a wider type."""
+LONGEST_SHORT_ROW = 8
+SHORT_CAPACITY = 256
+NONE, NEAR, FAR = range(3)
+
+FAMILIES = {
+    "fold": "norm_2",
+    "moments": "var",
+    "search": "argmax",
+    "exp": "logsumexp",
+    "softmax": "log_softmax",
+    "norm": "layer_norm",
+    "map": "affine_channel",
+}
+"""The op on which each family is tuned."""
+
+Space = dict[str, tuple[int, ...]]
+
+# The first candidate is the default.
+#   rows      rows in flight             vectors   accumulator vectors per row in flight
+#   block     rows folded in registers   tile      KiB of input per tile: cache tile and grain
+#   unroll    vectors per step of a map  stream    whether stores bypass the cache
+#   prefetch  none, NEAR or FAR          distance  bytes ahead, for NEAR
+_SHARED: Space = {"prefetch": (NONE, NEAR, FAR), "distance": (1024, 512, 2048, 4096)}
+_SPACES: dict[str, Space] = {
+    "rows": {"rows": (4, 2, 8), "vectors": (1, 2), "tile": (16, 8, 32, 64), "unroll": (1, 2)},
+    "long_rows": {"rows": (1,), "vectors": (4, 2, 8), "tile": (32, 16, 64, 128), "unroll": (2, 1, 4)},
+    "short_rows": {"rows": (1,), "vectors": (1, 2), "block": (CHAIN,), "tile": (8, 2, 4), "prefetch": (NONE,), "distance": (0,)},
+    "columns": {"rows": (1, 2), "vectors": (4, 2), "block": (16, 8, CHAIN), "tile": (128, 32, 64, 256), "unroll": (2, 1, 4)},
+    "narrow_columns": {"rows": (2, 1, 4), "vectors": (1,), "block": (CHAIN, 16), "tile": (64, 16, 32), "unroll": (1,)},
+}
+
+
+def space(task: Task) -> Space:
+    choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
+    program = trace(FAMILIES[task.family], "float32")
+    streams = program.maps and task.size == "memory" and task.pattern != "short_rows"
+    choices["stream"] = (1, 0) if streams else (0,)
+    idle = ([] if program.maps else ["unroll"]) + ([] if program.passes else ["rows", "vectors"])
+    return choices | {name: choices[name][:1] for name in idle}
+
+
+def permits(task: Task, decisions: Decisions) -> bool:
+    return all(decisions.get(name) in candidates for name, candidates in space(task).items())
+
+
+def fingerprint(task: Task, call: str = "") -> str:
+    """Identifies the kernel that a record was measured on: its schedule and its mathematics."""
+    op, dtype = call.split()[:2] if call else (FAMILIES[task.family], "float32")
+    return f"{REVISION}-{trace(op, dtype).digest}"
+
+
+def defaults(task: Task) -> Decisions:
+    return {name: candidates[0] for name, candidates in space(task).items()}
+
+
+def lanes_of(program: Program, cpu: Cpu) -> int:
+    """How many of the widest values in the program's usual passes fill a vector."""
+    terms = [fold.args[0] for sweep in program.sweeps for fold in sweep.folds]
+    terms += [v for v in program.values if v.level is Level.ELEMENT and not program.sweeps]
+    return cpu.vector_bytes // max(ITEMSIZE[term.dtype] for term in terms)

@@ -1,0 +1,308 @@
+"""What all patterns share: a parallel loop over tiles of outputs, and the passes over one tile.
+
+A tile runs the op's passes one after another while its data is in cache. Between passes,
+whatever is needed once per output is computed for the whole tile, vectorised across outputs.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import tvm
+from tvm import s_tir, tirx
+
+from ..compiler.expressions import Expr, combine, express, index, reducer
+from ..compiler.memory import Memory, Prefetch, lane_mask
+from ..compiler.nest import Buffer, Nest, address_of, cursor
+from ..compiler.stages import elementwise, merge_lanes, span
+from ..compiler.temporaries import without_variables
+from ..cpu import Cpu
+from ..dtypes import ITEMSIZE, stored_as
+from ..kernel import KEPT, OUTER_AXES, POSITION, RANK, TILE_CAPACITY, Decisions, Geometry, Kernel
+from ..maths.declare import Role
+from ..maths.program import Pass
+from ..maths.values import Level, Value, const, walk, where
+from .space import FAR, NEAR, lanes_of
+
+
+class Place(NamedTuple):
+    """One element of a tile. `lane` is added along the axis that is vectorised."""
+
+    output: Expr
+    plane: Expr = 0
+    position: Expr = 0
+    lane: Expr = 0
+
+
+def ceil_div(a: Expr, b: Expr) -> Expr:
+    return tirx.truncdiv(a + b - 1, b)
+
+
+def fold_types(sweep: Pass) -> tuple[tuple[str, str], ...]:
+    return tuple((fold.detail[0], fold.args[0].dtype) for fold in sweep.folds)
+
+
+class Tile(ABC):
+    across_outputs: bool
+    """Whether a vector's lanes hold different outputs, rather than parts of one."""
+    capacity = TILE_CAPACITY
+
+    def __init__(self, kernel: Kernel, decisions: Decisions, cpu: Cpu) -> None:
+        self.kernel, self.program, self.decisions = kernel, kernel.program, decisions
+        self.lanes = lanes_of(self.program, cpu)
+        self.masks_are_free = "avx512bw" in cpu.flags
+        self.nest, self.memory = Nest(), Memory()
+        self.roles = {operand.name: operand.role for operand in self.program.arrays}
+        self.stored: dict[Value, Buffer] = {}
+        self.sampled: Expr = None
+
+    @abstractmethod
+    def fold(self, sweep: Pass) -> None:
+        """Run one pass over the tile, and give each block's result to `accumulate`."""
+
+    @abstractmethod
+    def map(self, name: str, value: Value) -> None:
+        """Write `value` for every element of the tile."""
+
+    def function(self) -> tirx.PrimFunc:
+        geometry = tirx.Var("geometry", "int64")
+        addresses = {name: tirx.Var(name, "int64") for name in self.roles}
+        self.scalars = {each.name: tirx.Var(each.name, each.dtype) for each in self.program.scalars}
+        self._read_geometry(geometry)
+        tiles = self.nest.let("tiles_per_row", ceil_div(self.shape[KEPT], self.geometry.tile))
+        count = tiles
+        for extent in self.shape[:OUTER_AXES]:
+            count = count * extent
+        with self.nest.loop("tile", count) as tile:
+            with self.nest.scope() as body:
+                self._enter(tile, tiles, addresses)
+                self.run()
+            self.nest.add(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "tile", tirx.SeqStmt(body))))
+        helpers = tvm.ir.StringImm("\n".join(self.memory.helpers.values()))
+        body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, without_variables(self.nest.body()))
+        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+        function = tirx.PrimFunc([geometry, *addresses.values(), *self.scalars.values()], root)
+        # A stage that is placed twice must not define the same variables twice.
+        sch = s_tir.Schedule(tirx.transform.ConvertSSA()(tvm.IRModule({"main": function})))
+        sch.parallel(*sch.get_loops(sch.get_sblock("tile")))
+        return sch.mod["main"].with_attr("global_symbol", self.kernel.name)
+
+    def _read_geometry(self, address: Expr) -> None:
+        names = [*self.roles, POSITION]
+        table = self.nest.at_address("geometry_table", "int64", address)
+        fields = len(Geometry._fields) - 2
+        numbers = iter(
+            [index(number) for number in self.kernel.fixed]
+            or [self.nest.let("g", table[index(i)]) for i in range(RANK * (1 + len(names)) + fields)]
+        )
+
+        def take(count: int) -> tuple[Expr, ...]:
+            return tuple(next(numbers) for _ in range(count))
+
+        self.shape = take(RANK)
+        self.geometry = Geometry._make((self.shape, *take(fields), ()))
+        self.strides = {name: take(RANK) for name in names}
+        self.planes, self.length = self.shape[KEPT + 1 :]
+        if self.kernel.length:
+            self.planes, self.length = index(1), index(self.kernel.length)
+
+    def _enter(self, tile: Expr, tiles: Expr, addresses: dict[str, Expr]) -> None:
+        """Point every array at the tile's first element."""
+        let, corner = self.nest.let, []
+        for extent in (tiles, *self.shape[OUTER_AXES - 1 : 0 : -1]):
+            corner.append(let("at", tirx.truncmod(tile, extent)))
+            tile = let("rest", tirx.truncdiv(tile, extent))
+        corner = [tile, *corner[:0:-1], let("first", corner[0] * self.geometry.tile)]
+        self.outputs = let("outputs", tirx.min(self.geometry.tile, self.shape[KEPT] - corner[KEPT]))
+
+        def offset(name: str) -> Expr:
+            return sum((at * stride for at, stride in zip(corner, self.strides[name])), index(0))
+
+        self.origin = let("origin", self.geometry.origin + offset(POSITION))
+        for name, role, dtype in self.program.arrays:
+            start = addresses[name] + offset(name) * ITEMSIZE[dtype]
+            self.memory.arrays[name] = self.nest.at_address(name, stored_as(dtype), start)
+            if role is Role.ELEMENT:
+                self.memory.prefetched.add(name)
+
+    def run(self) -> None:
+        for sweep in self.program.passes:
+            self.stored |= {fold: self.tile_array(fold.dtype) for fold in sweep.folds}
+            self.carries = {
+                fold: self.tile_array("float64")
+                for fold in sweep.folds
+                if (fold.detail, fold.dtype) == (("add", False), "float32")
+            }
+            if sweep.when is None:
+                self._prepare(fold.args[0] for fold in sweep.folds)
+                self.fold(sweep)
+                continue
+            before = dict(self.stored)
+            with self.nest.when(self._anywhere(sweep.when)):
+                self._prepare(fold.args[0] for fold in sweep.folds)
+                self.fold(sweep)
+            self.stored = before
+        results = self.program.results.items()
+        self._per_output(
+            {value: self.memory.arrays[name] for (name, role, _), value in results if role is Role.OUTPUT}
+        )
+        for (name, role, _), value in results:
+            if role is Role.ELEMENT:
+                self._prepare([value])
+                self.map(name, value)
+
+    def tile_array(self, dtype: str) -> Buffer:
+        return self.nest.stack_array("per_output", dtype, self.capacity)
+
+    def offset(self, name: str, at: Place) -> Expr:
+        """Where `at`, less its lane, lies in an array."""
+        kept, planes, length = self.strides[name][KEPT:]
+        if self.roles.get(name) is Role.ELEMENT:
+            kept, length = (1, length) if self.across_outputs else (kept, 1)
+        return at.output * kept + at.plane * planes + at.position * length
+
+    def element(self, name: str, at: Place) -> Expr:
+        spread = self.kernel.spread and self.roles[name] is Role.PARAMETER
+        return self.memory.arrays[name][self.offset(name, at) + (0 if spread else at.lane)]
+
+    def express(self, root: Value, at: Place) -> Expr:
+        per_output = root.level < Level.ELEMENT or self.across_outputs
+        output = at.output + (at.lane if per_output else 0)
+
+        def leaf(value: Value) -> Expr | None:
+            if value in self.stored:
+                return self.stored[value][output]
+            if value.op == "operand":
+                if value.level is Level.UNIFORM:
+                    return self.scalars[value.detail]
+                if value.level is Level.OUTPUT:
+                    return self.memory.arrays[value.detail][output]
+                return self.element(value.detail, at)
+            if value.op == "position":
+                step = 0 if self.across_outputs else self.strides[POSITION][-1]
+                start = self.offset(POSITION, at._replace(output=0))
+                return start.astype("int32") + at.lane.astype("int32") * (index(0) + step).astype("int32")
+            if value.op == "origin":
+                return self.origin + output * self.strides[POSITION][KEPT]
+            if value.op == "extent":
+                return self.planes * self.length
+            return {"size": self.geometry.size, "sampled": self.sampled}.get(value.op)
+
+        return express(root, leaf)
+
+    def _prepare(self, terms: Iterable[Value]) -> None:
+        """Compute, once per output, what `terms` would otherwise compute once per element."""
+        below = walk(terms, stop=lambda value: value.level < Level.ELEMENT)
+        needed = [value for value in below if value.level is Level.OUTPUT and value not in self.stored]
+        arrays = {value: self.tile_array(value.dtype) for value in needed}
+        self._per_output(arrays)
+        self.stored |= arrays
+
+    def _per_output(self, targets: dict[Value, Buffer]) -> None:
+        if targets:
+            start = cursor()
+            stage = elementwise(
+                self.lanes,
+                lambda lane: [self.express(value, Place(start, lane=lane)) for value in targets],
+                [(buffer, start) for buffer in targets.values()],
+            )
+            self.across(self.lanes, start, lambda valid: self.nest.add(self.memory.access(stage, valid)))
+
+    def _anywhere(self, condition: Value) -> Expr:
+        """Whether `condition` holds for any output of the tile."""
+        flag = where(condition, const(1, f"int{min(64, 512 // self.lanes)}"), 0)
+        lanes, start = self.lanes, cursor()
+        seen, fresh = (self.nest.registers("flags", flag.dtype, lanes) for _ in range(2))
+        whole, zeros = span(0, lanes), tirx.Broadcast(tirx.const(0, flag.dtype), lanes)
+        stage = elementwise(lanes, lambda lane: [self.express(flag, Place(start, lane=lane))], [(fresh, index(0))])
+        self.nest.add(tirx.BufferStore(seen, zeros, [whole]))
+
+        def step(valid: Expr | None) -> None:
+            self.nest.add(self.memory.access(stage, valid))
+            found = fresh[whole] if valid is None else tirx.Select(lane_mask(valid, lanes), fresh[whole], zeros)
+            self.nest.add(tirx.BufferStore(seen, seen[whole] | found, [whole]))
+
+        self.across(lanes, start, step)
+        anywhere = self.nest.registers("anywhere", flag.dtype, 1)
+        self.nest.add(tirx.BufferStore(anywhere, merge_lanes("max", seen[whole], [range(lanes)]), [index(0)]))
+        return anywhere[index(0)] > 0
+
+    def across(self, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
+        """Step `start` over the tile's outputs; `step` is told how many lanes are valid."""
+        if not self.masks_are_free:
+            self.stride_over(self.outputs, width, start, step)
+            return
+        with self.nest.loop("group", ceil_div(self.outputs, width)) as group:
+            self.nest.add(tirx.Bind(start, group * width))
+            step(self.nest.let("valid", self.outputs - start))
+
+    def stride_over(self, count: Expr, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
+        """Whole vectors without a mask, then what is left with one."""
+        whole = self.nest.let("whole", tirx.truncdiv(count, width))
+        with self.nest.loop("group", whole) as group:
+            self.nest.add(tirx.Bind(start, group * width))
+            step(None)
+        with self.nest.when(whole * width < count):
+            self.nest.add(tirx.Bind(start, whole * width))
+            step(self.nest.let("valid", count - start))
+
+    def reduce(self, sweep: Pass, terms: Sequence[Expr], axes: Sequence[Expr]) -> Expr:
+        return reducer(fold_types(sweep))(tuple(terms), axis=axes)
+
+    def accumulate(self, sweep: Pass, blocks: Sequence[Expr], at: Expr, first: Expr, only: Expr) -> None:
+        """Merge one block's results into the tile's. Sums of float32 are carried in float64."""
+        nest = self.nest
+        for fold, block in zip(sweep.folds, blocks):
+            home, kind = self.stored[fold], fold.detail[0]
+            carry = self.carries.get(fold, home)
+            block = nest.hold("block", block)
+
+            def typed(value: Expr, buffer: Buffer) -> Expr:
+                return value.astype(buffer[at].ty)
+
+            with nest.when(only):
+                nest.add(tirx.BufferStore(home, typed(block, home), [at]))
+            with nest.when(tirx.Not(only)):
+                merged = combine(kind, carry[at], typed(block, carry))
+                merged = nest.hold("merged", tirx.Select(first, typed(block, carry), merged))
+                nest.add(tirx.BufferStore(carry, merged, [at]))
+                if carry is not home:
+                    nest.add(tirx.BufferStore(home, typed(merged, home), [at]))
+
+    def prefetch_in(self, sweep: Pass | None) -> Prefetch | None:
+        """Near prefetches go in the first pass; far ones in the last, while memory is idle."""
+        choice, sweeps = self.decisions["prefetch"], self.program.sweeps or [None]
+        if choice == NEAR and sweep is sweeps[0]:
+            return Prefetch(self.geometry.ahead, 3)
+        if choice == FAR and sweep is sweeps[-1]:
+            return Prefetch(self.geometry.ahead, 2)
+        return None
+
+    def write_run(self, name: str, value: Value, count: Expr, at: Callable[[Expr, Expr], Place]) -> None:
+        """Write `count` consecutive elements; `at` places the lanes of a vector of them."""
+        nest, result = self.nest, self.memory.arrays[name]
+        start, width = cursor(), self.lanes * self.decisions["unroll"]
+        stage = elementwise(
+            width,
+            lambda lane: [self.express(value, at(start, lane))],
+            [(result, self.offset(name, at(start, 0)))],
+        )
+        prefetch = self.prefetch_in(None)
+        if not self.decisions["stream"]:
+            self.stride_over(count, width, start, lambda valid: nest.add(self.memory.access(stage, valid, prefetch)))
+            return
+        # Streaming stores must be aligned, so both ends of the run are stored with a mask.
+        itemsize = ITEMSIZE[str(result.ty.dtype)]
+        alignment = min(64, width * itemsize)
+        address = address_of(result, self.offset(name, at(index(0), 0)))
+        head = nest.let("head", tirx.min(count, tirx.truncdiv(-address & (alignment - 1), itemsize)))
+        whole = nest.let("whole", tirx.truncdiv(count - head, width))
+        tail = nest.let("tail", head + whole * width)
+        with nest.loop("group", whole) as group:
+            nest.add(tirx.Bind(start, head + group * width))
+            nest.add(self.memory.access(stage, None, prefetch, stream=True))
+        with nest.loop("end", 2) as end:
+            nest.add(tirx.Bind(start, end * tail))
+            valid = nest.let("valid", tirx.Select(end > 0, count - tail, head))
+            with nest.when(valid > 0):
+                nest.add(self.memory.access(stage, valid))

@@ -1,0 +1,1 @@
+"""The benchmark: cases, the libraries that run them, timing and reports."""

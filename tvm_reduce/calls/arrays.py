@@ -1,0 +1,106 @@
+"""The kinds of array that users pass, and what is refused."""
+
+import sys
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dtypes import ITEMSIZE, numpy_dtype
+from ..planning.pieces import Array
+from ..runtime.addresses import array_address
+
+
+class Kind(NamedTuple):
+    """What the call path needs from a type of array."""
+
+    layout: Callable[[Any], Hashable]  # all that a plan depends on; None if this array is unusual
+    address: Callable[[Any], int]
+    view: Callable[[Any], Array]
+    allocator: Callable[[Array, str], Callable[[Any], Any]]  # for results like a template
+    before_writing: Callable[[Any, str], None]
+
+
+def _numpy_allocator(template: Array, dtype: str) -> Callable[[Any], Any]:
+    shape, own = template.shape, numpy_dtype(dtype)
+    if template.flags.c_contiguous:
+        empty = np.empty
+        return lambda _: empty(shape, own)
+    allocate = partial(np.ndarray, shape, own, strides=template.strides)
+    return lambda _: allocate()
+
+
+def _check_writable(array: Array, name: str) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+
+
+NUMPY = Kind(
+    lambda array: (array.dtype, array.shape, array.strides),
+    array_address,
+    lambda array: array,
+    _numpy_allocator,
+    _check_writable,
+)
+KINDS: dict[type, Kind] = {np.ndarray: NUMPY}
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_recorded(array: Any) -> bool:
+    """Whether PyTorch has to know of a call on `array`: for a gradient, or to compile it."""
+    if not is_tensor(array):
+        return False
+    torch = sys.modules["torch"]
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return traced or (array.requires_grad and torch.is_grad_enabled())  # type: ignore[no-any-return]
+
+
+def is_lazy(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == "dask"
+
+
+def plain(value: Any, name: str) -> Any:
+    """`value` as a NumPy array or a tensor whose type is in KINDS, sharing its memory if it can."""
+    if is_tensor(value):
+        from .tensors import plain_tensor
+
+        value = plain_tensor(value, name)
+    elif "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; use filled(nan) and a nan* function instead")
+    elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        value = np.from_dlpack(value)
+    else:
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack_device__"):
+            if value.__dlpack_device__()[0] != 1:
+                raise ValueError(f"{name} is not in CPU memory")
+        value = np.asarray(value)
+    if (dtype := dtype_of(value)) not in ITEMSIZE:
+        raise TypeError(f"{name} has dtype {dtype}; it must be real floats, integers or bool")
+    return value
+
+
+def dtype_of(array: Any) -> str:
+    return array.dtype.name if isinstance(array, np.ndarray) else str(array.dtype).removeprefix("torch.")
+
+
+def view_of(array: Any) -> Array:
+    return KINDS[type(array)].view(array)
+
+
+def destination(value: Any, name: str) -> Any:
+    """`plain`, for an array that will be written: no copy may stand in for it."""
+    if not isinstance(value, np.ndarray) and not is_tensor(value):
+        raise TypeError(f"{name} must be a NumPy array or a tensor, not {type(value).__name__}")
+    array = plain(value, name)
+    if is_tensor(value) and value.is_neg():
+        raise ValueError(f"{name} is a lazily negated tensor, and cannot be written")
+    view = view_of(array)
+    if view.size and any(size > 1 and not stride for size, stride in zip(view.shape, view.strides)):
+        raise ValueError(f"{name} is broadcast, so its elements share memory")
+    KINDS[type(array)].before_writing(array, name)
+    return array

@@ -1,0 +1,81 @@
+"""The way from a public function to its kernels. After the first call it is one lookup."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..runtime import settings
+from .arrays import KINDS, destination, dtype_of, is_lazy, is_recorded, is_tensor, plain
+from .forms import Form
+from .prepared import Prepared, step_for
+
+MOST_CALLS = 4096
+_calls: dict[Hashable, Callable[..., Any]] = {}
+settings.on_change.append(_calls.clear)
+observers: list[Callable[[Prepared, Form, Any, Sequence[Any], Any], None]] = []
+"""Told of every call. While there is one, no call is cached."""
+_ndarray = np.ndarray
+
+
+def _layout(array: Any) -> Hashable:
+    if array is None:
+        return ()
+    kind = KINDS.get(type(array))
+    return kind and kind.layout(array)
+
+
+def run(
+    op: str,
+    form: Form,
+    x: Any,
+    scalars: tuple[float, ...] = (),
+    out: Any = None,
+    parameters: Sequence[Any] = (),
+) -> Any:
+    layout = (x.dtype, x.shape, x.strides) if type(x) is _ndarray else _layout(x)
+    call = None
+    if layout:
+        try:
+            if parameters or out is not None:
+                call = _calls.get((op, form, layout, *map(_layout, parameters), _layout(out)))
+            else:
+                call = _calls.get((op, form, layout))
+        except TypeError:  # An axis that cannot be hashed gets its error below.
+            pass
+    if call is None:
+        return _unusual(op, form, x, scalars, out, parameters)
+    return call(x, parameters, scalars, out)
+
+
+def _unusual(op: str, form: Form, x: Any, scalars: tuple[float, ...], out: Any, parameters: Sequence[Any]) -> Any:
+    """A new layout, or arrays that have to be converted or handed on."""
+    if is_lazy(x):
+        from ..integrations import dask
+
+        return dask.run(op, form, x, scalars, out, parameters)
+    if out is None and is_tensor(x) and any(map(is_recorded, (x, *parameters))):
+        from ..integrations import autograd
+
+        return autograd.run(op, form, x, scalars, parameters)
+    x = plain(x, "x")
+    names = [each.name for each in step_for(op, dtype_of(x)).program.inputs[1:]]
+    parameters = [None if each is None else plain(each, name) for each, name in zip(parameters, names)]
+    target = None if out is None else destination(out, "out")
+    layouts = [_layout(each) for each in ((x, *parameters, target) if parameters or out is not None else (x,))]
+    try:
+        key: Hashable = (op, form, *layouts) if None not in layouts else None
+        call = _calls.get(key)
+    except TypeError:
+        key = call = None
+    if call is None:
+        prepared = Prepared(op, form, x, parameters)
+        for observe in observers:
+            observe(prepared, form, x, parameters, target)
+        call = prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, target)
+        if len(_calls) >= MOST_CALLS:
+            _calls.clear()
+        if key and not observers:
+            _calls[key] = call
+    result = call(x, parameters, scalars, target)
+    return out if out is not None and result is target else result

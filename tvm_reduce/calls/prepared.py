@@ -1,0 +1,168 @@
+"""A call that has been checked and laid out once, and can be repeated on arrays of that layout."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
+
+from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, numpy_dtype
+from ..maths.declare import OPS, Role
+from ..planning.pieces import PIECE_BYTES, Array, Job, memory_order, plan_or_none
+from ..planning.planner import Step
+from ..planning.plans import Plan
+from ..runtime.addresses import array_address
+from ..runtime.settings import current
+from .arrays import KINDS, NUMPY, dtype_of, view_of
+from .empty import results_of_nothing
+from .forms import Form, bind
+
+_WITHOUT_NAN = {"sum": "exact_sum", "nansum": "exact_sum"} | {
+    f"nan{name}": name for name in ("mean", "var", "std", "max", "min")
+}
+_ONES = ("weight", "scale", "running_var")
+
+
+def step_for(op: str, dtype: str) -> Step:
+    return Step(op if dtype in FLOATS else _WITHOUT_NAN.get(op, op), dtype, "whole")
+
+
+def template(shape: Sequence[int], dtype: str, order: Sequence[int]) -> Array:
+    """An array with the layout of a dense result, and no memory behind it."""
+    strides, stride = [0] * len(shape), ITEMSIZE[dtype]
+    for axis in order[::-1]:
+        strides[axis], stride = stride, stride * max(1, shape[axis])
+    return as_strided(np.empty(1, f"i{ITEMSIZE[dtype]}"), shape, strides).view(numpy_dtype(dtype))
+
+
+class Prepared:
+    def __init__(self, op: str, form: Form, x: Any, parameters: Sequence[Any]) -> None:
+        self.kind, view = KINDS[type(x)], view_of(x)
+        self.step = step_for(op, dtype_of(x))
+        self.binding = binding = bind(form, view.shape)
+        program = self.step.program
+        self.scalar_names = [each.name for each in program.scalars]
+        self.operands = program.inputs[1:]
+        binding.check({each.name: given for each, given in zip(self.operands, parameters) if each.role is not Role.ELEMENT})
+        for (name, _, dtype), given in zip(self.operands, parameters):
+            if dtype == "int64" and dtype_of(given) not in INTEGERS[1:]:
+                raise TypeError(f"{name} must hold integer class indices, not {dtype_of(given)}")
+        if op == "batch_norm_training" and view.size and view.size == binding.result_shape[0]:
+            raise ValueError("x must have more than one value per channel in training")
+        self.defaults = [None if given is not None else self._constant(*each) for each, given in zip(self.operands, parameters)]
+        self.templates = [
+            template(view.shape, dtype, memory_order(view))
+            if role is Role.ELEMENT
+            else template(binding.output_view, dtype, memory_order(view.reshape(binding.shape))).reshape(binding.result_shape)
+            for _, role, dtype in program.results
+        ]
+        self.allocators = [self.kind.allocator(each, each.dtype.name) for each in self.templates]
+        self.unwraps = [self.kind is NUMPY and not each.ndim for each in self.templates]
+
+    def _constant(self, name: str, role: Role, dtype: str) -> Array:
+        """Stands in for a parameter that was left out."""
+        spread = np.broadcast_to(np.array(name in _ONES, dtype), self.binding.parameter_shape)
+        return spread.copy() if spread.nbytes <= PIECE_BYTES // 2 else spread
+
+    def job(self, x: Any, parameters: Sequence[Any], results: Sequence[Array], scalars: Sequence[float] = ()) -> Job:
+        program, binding = self.step.program, self.binding
+        arrays = {program.inputs[0].name: view_of(x).reshape(binding.shape)}
+        for (name, role, _), given, default in zip(self.operands, parameters, self.defaults):
+            shape = binding.shape if role is Role.ELEMENT else binding.parameter_view
+            arrays[name] = (default if given is None else view_of(given)).reshape(shape)  # type: ignore[union-attr]
+        for (name, role, _), result in zip(program.results, results):
+            arrays[name] = result.reshape(binding.shape if role is Role.ELEMENT else binding.output_view)
+        return Job.whole(self.step, arrays, binding.axes, dict(zip(self.scalar_names, scalars)))
+
+    def plan(self, x: Any, parameters: Sequence[Any], out: Array | None = None) -> Plan | None:
+        """None if the arrays cannot be used as they lie."""
+        job = self.job(x, parameters, self.templates if out is None else [out, *self.templates[1:]])
+        problem = job.problem(may_stream=out is not None) if job.lead.size else None
+        return problem and plan_or_none(problem, current())
+
+    def fill(self, x: Any, parameters: Sequence[Any], results: Sequence[Array], scalars: tuple[float, ...]) -> None:
+        """The way that works for any arrays."""
+        job = self.job(x, parameters, results, scalars)
+        if job.lead.size:
+            job.run()
+        elif not job.size and not self.step.program.maps:
+            for result, value in zip(results, results_of_nothing(self.step.op, scalars)):
+                result[...] = value
+
+    def _addresses(self, parameters: Sequence[Any]) -> Callable[[Sequence[Any]], list[int]]:
+        readers = [
+            KINDS[type(given)].address if default is None else lambda _, own=default: array_address(own)
+            for given, default in zip(parameters, self.defaults)
+        ]
+        if len(readers) == 2:  # The usual case, in half the time.
+            first, second = readers
+            return lambda given: [first(given[0]), second(given[1])]
+        return lambda given: [read(each) for read, each in zip(readers, given)]
+
+    def allocating(self, x: Any, parameters: Sequence[Any]) -> Callable[..., Any]:
+        """The call for when there is no `out`."""
+        plan, address = self.plan(x, parameters), self.kind.address
+        launch, addresses = plan.run if plan else None, self._addresses(parameters)
+        allocators, unwraps = self.allocators, self.unwraps
+
+        def general(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
+            results = [allocate(x) for allocate in allocators]
+            if launch:
+                launch(address(x), *addresses(parameters), *map(address, results), *scalars)
+            else:
+                self.fill(x, parameters, [view_of(result) for result in results], scalars)
+            if True in unwraps:
+                results = [result[()] if unwrap else result for result, unwrap in zip(results, unwraps)]
+            return tuple(results) if len(results) > 1 else results[0]
+
+        if not launch or len(allocators) > 1:
+            return general
+        (allocate,), (unwrap,) = allocators, unwraps
+
+        def single(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
+            result = allocate(x)
+            if parameters:
+                launch(address(x), *addresses(parameters), address(result), *scalars)
+            else:
+                launch(address(x), address(result), *scalars)
+            return result[()] if unwrap else result
+
+        return single
+
+    def writing(self, x: Any, parameters: Sequence[Any], out: Any) -> Callable[..., Any]:
+        """The call that fills `out`."""
+        wanted, view, kind = self.templates[0], view_of(out), KINDS[type(out)]
+        if view.shape != wanted.shape:
+            raise ValueError(f"out must have shape {wanted.shape}, not {view.shape}")
+        floats = wanted.dtype.name in FLOATS and view.dtype.name in FLOATS
+        if not floats and not np.can_cast(wanted.dtype, view.dtype, "same_kind"):
+            raise TypeError(f"out has dtype {view.dtype}, which cannot hold a {wanted.dtype} result")
+        plan, address, addresses = self.plan(x, parameters, view), self.kind.address, self._addresses(parameters)
+        launch = plan.run if plan else None
+        inputs = [view_of(x), *(own if each is None else view_of(each) for each, own in zip(parameters, self.defaults))]
+        bounds = [[end - array_address(each) for end in byte_bounds(each)] for each in (view, *inputs)]  # type: ignore[arg-type]
+        (low, high), alignment = bounds[0], view.itemsize
+        # An element is always read before its own result is written.
+        in_place = self.step.program.maps and (inputs[0].strides, inputs[0].itemsize) == (view.strides, alignment)  # type: ignore[union-attr]
+
+        def write(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], out: Any) -> Any:
+            kind.before_writing(out, "out")
+            target, sources = kind.address(out), [address(x), *addresses(parameters)]
+            overlaps = [
+                source + first < target + high and target + low < source + last
+                for source, (first, last) in zip(sources, bounds[1:])
+            ]
+            others = [allocate(x) for allocate in self.allocators[1:]]
+            if True in overlaps[in_place and sources[0] == target :]:
+                result = self.allocators[0](x)
+                self.fill(x, parameters, [view_of(each) for each in (result, *others)], scalars)
+                np.copyto(view_of(out), view_of(result), casting="unsafe")
+            elif launch and not target % alignment:
+                launch(*sources, target, *map(address, others), *scalars)
+            else:
+                self.fill(x, parameters, [view_of(each) for each in (out, *others)], scalars)
+            return (out, *others) if others else out
+
+        return write

@@ -1,0 +1,1 @@
+"""From a kernel's description to a shared library. Only worker processes import this."""

@@ -1,0 +1,101 @@
+"""The loops and branches around a kernel's stages."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..dtypes import ITEMSIZE
+from .expressions import Expr, index
+
+Stmt = Any
+Buffer = Any
+CACHE_LINE = 64
+CONTROL = "at_"
+"""The prefix of variables that steer loops and addresses, and hold no array values."""
+
+
+def sequence(statements: list[Stmt]) -> Stmt:
+    return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+
+
+def address_of(buffer: Buffer, offset: Expr) -> Expr:
+    return tirx.reinterpret("int64", tirx.address_of(buffer[offset]))
+
+
+def allocate(buffer: Buffer) -> Stmt:
+    """On the stack. TVM would take a large buffer from a pool that never shrinks."""
+    return tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.const(1, "int32")})
+
+
+def cursor() -> Expr:
+    """Where a stage starts. It is bound anew wherever the stage is placed."""
+    return tirx.Var(f"{CONTROL}start", "int64")
+
+
+def _as_index(number: Expr) -> Expr:
+    return index(number) if isinstance(number, int) else number
+
+
+class Nest:
+    """Collects statements in the order in which they are added."""
+
+    def __init__(self) -> None:
+        self._open: list[list[Stmt]] = [[]]
+
+    def add(self, statement: Stmt) -> None:
+        self._open[-1].append(statement)
+
+    def body(self) -> Stmt:
+        return sequence(self._open[0])
+
+    def let(self, name: str, value: Expr) -> Expr:
+        """Name a number that steers loops or addresses."""
+        return self.hold(CONTROL + name, _as_index(value))
+
+    def hold(self, name: str, value: Expr) -> Expr:
+        """Name a value computed from the arrays."""
+        variable = tirx.Var(name, value.ty)
+        self.add(tirx.Bind(variable, value))
+        return variable
+
+    @contextmanager
+    def scope(self) -> Iterator[list[Stmt]]:
+        """Collect the statements added inside, for the caller to place."""
+        self._open.append([])
+        yield self._open[-1]
+        self._open.pop()
+
+    @contextmanager
+    def loop(self, name: str, extent: Expr) -> Iterator[Expr]:
+        variable = tirx.Var(name, "int64")
+        with self.scope() as body:
+            yield variable
+        self.add(tirx.For(variable, index(0), _as_index(extent), tirx.ForKind.SERIAL, sequence(body)))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self.scope() as body:
+            yield
+        self.add(tirx.IfThenElse(condition, sequence(body), None))
+
+    def at_address(self, name: str, dtype: str, address: Expr) -> Buffer:
+        """Memory of unknown extent, with no assumption about its alignment."""
+        buffer = tirx.decl_buffer((index(2**56),), dtype, name, data_alignment=1, layout=None)
+        pointer = tvm.ir.PointerType(tvm.ir.PrimType(dtype))
+        self.add(tirx.DeclBuffer(buffer, data=tirx.reinterpret(pointer, address)))
+        return buffer
+
+    def registers(self, name: str, dtype: str, size: int) -> Buffer:
+        """A small buffer that is only indexed by constants, so LLVM keeps it in registers."""
+        buffer = tirx.decl_buffer((index(size),), dtype, name, layout=None)
+        self.add(allocate(buffer))
+        return buffer
+
+    def stack_array(self, name: str, dtype: str, size: int) -> Buffer:
+        """An array that starts on a cache line. TVM aligns its own to 16 bytes at most."""
+        space = self.registers(f"{name}_space", "uint8", size * ITEMSIZE[dtype] + CACHE_LINE)
+        start = address_of(space, index(CACHE_LINE - 1)) & index(-CACHE_LINE)
+        return self.at_address(name, dtype, start)

@@ -1,0 +1,84 @@
+"""The frozen description of a kernel: all that a calling process and a compiling one share."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .maths.declare import OPS
+from .maths.program import Program, trace
+
+OUTER_AXES = 3
+KEPT, PLANES, LENGTH = range(OUTER_AXES, OUTER_AXES + 3)
+RANK = OUTER_AXES + 3
+"""A kernel sees every array as [outer, outer, outer, kept, planes, length], and reduces the
+last two axes."""
+TILE_CAPACITY = 1024
+"""The most outputs in one tile. Their partial results live on the stack."""
+REVISION = 1
+"""Raise this when a schedule or the geometry changes. Older records and bundles turn stale."""
+POSITION = "position"
+"""The name under which flat indices are given strides, as if they were an array."""
+
+
+class Geometry(NamedTuple):
+    """A kernel's first argument is the address of these numbers, as int64, flattened in order."""
+
+    shape: tuple[int, ...]
+    tile: int  # outputs per tile
+    size: int  # elements per output in the whole call
+    ahead: int  # elements between a load and its prefetch
+    origin: int  # the flat index of the first element
+    strides: tuple[tuple[int, ...], ...]  # in elements: each array in turn, then POSITION
+
+    def flat(self) -> tuple[int, ...]:
+        return (*self.shape, *self[1:-1], *(stride for row in self.strides for stride in row))
+
+
+class Task(NamedTuple):
+    """Kernels that share one set of decisions."""
+
+    family: str
+    pattern: str
+    size: str  # "cache" or "memory"
+
+    def __str__(self) -> str:
+        return "/".join(self)
+
+
+Decisions = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: str
+    dtype: str
+    stage: str
+    pattern: str
+    size: str = "cache"
+    length: int = 0  # short rows have theirs compiled in
+    spread: bool = False  # whether parameters are constant along a vector
+    fixed: tuple[int, ...] = ()  # a compiled-in geometry
+
+    @property
+    def program(self) -> Program:
+        return trace(self.op, self.dtype, self.stage)
+
+    @property
+    def task(self) -> Task:
+        family = {"finish": "moments", "apply": "map"}.get(self.stage, OPS[self.op].family)
+        return Task(family, self.pattern, self.size)
+
+    @property
+    def name(self) -> str:
+        """The exported function, and the start of its library's file name."""
+        stage = "" if self.stage == "whole" else self.stage
+        pattern = f"{self.pattern}{self.length or ''}"
+        return "_".join(filter(None, (self.op, stage, self.dtype, pattern, "spread" * self.spread)))
+
+
+def library_name(kernel: Kernel, decisions: Decisions) -> str:
+    """Differs wherever the compiled code would."""
+    compiled = sorted(item for item in decisions.items() if item[0] not in ("tile", "distance", "fixed"))
+    identity = repr((REVISION, kernel.program.digest, kernel.fixed, compiled))
+    return f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.so"

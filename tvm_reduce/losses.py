@@ -1,0 +1,97 @@
+"""Cross-entropy on class indices: one kernel for the losses, and one to add them up."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .calls.arrays import dtype_of, is_recorded, is_tensor, plain, view_of
+from .calls.dispatch import run
+from .calls.forms import Form, bind
+from .dtypes import numpy_dtype, real_type
+
+MOST_LOSSES = 1 << 15
+"""A sum or mean holds no more losses at a time than this, or than 1 in 512 of the logits."""
+_WHOLE: Form = ("along", None, False, type(None))
+_TOTALS = {"mean": "mean_loss", "sum": "total_loss"}
+
+
+def cross_entropy(
+    logits: Any,
+    target: Any,
+    *,
+    axis: int = -1,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    out: Any = None,
+) -> Any:
+    """`-log_softmax(logits, axis)` at each class index in `target`.
+
+    `reduction` is "mean" (over the targets that are not `ignore_index`), "sum" or "none".
+    """
+    if reduction != "none" and reduction not in _TOTALS:
+        raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
+    ignore_index = operator.index(ignore_index)
+    if out is None and is_recorded(logits):
+        from .integrations import autograd
+
+        return autograd.cross_entropy(logits, target, axis, ignore_index, reduction)
+    if target is None or not hasattr(target, "shape"):
+        target = plain(target, "target")
+    if not hasattr(logits, "shape"):
+        logits = plain(logits, "logits")
+    form, scalars = ("classes", axis, 0, type(axis)), (ignore_index,)
+    # The kernels mark a target that is out of range with a negative loss.
+    if reduction == "none":
+        result = run("cross_entropy", form, logits, scalars, None, (target,))
+        invalid = math.prod(result.shape) and run("nanmin", _WHOLE, result).item() < 0
+    elif math.prod(target.shape) <= MOST_LOSSES:
+        result = run(_TOTALS[reduction], _WHOLE, run("marked_losses", form, logits, scalars, None, (target,)))
+        invalid = result.item() < 0
+        if result.dtype != logits.dtype:
+            result = _scalar_like(logits, result.item())
+    else:
+        total, used, invalid = _tally_in_pieces(form, logits, target, scalars)
+        result = _scalar_like(logits, total if reduction == "sum" else total / used if used else math.nan)
+    if invalid:
+        raise _index_error(logits.shape[axis], target, ignore_index)
+    return result if out is None else run("max", ("along", (), False, tuple), result, (), out)
+
+
+def _scalar_like(logits: Any, value: float) -> Any:
+    dtype = dtype_of(plain(logits, "logits"))
+    if is_tensor(logits):
+        return (logits if logits.is_floating_point() else logits.new_empty(0).double()).new_full((), value)
+    with np.errstate(over="ignore"):
+        return numpy_dtype(dtype if "float" in dtype else real_type(dtype)).type(value)
+
+
+def _pieces(logits: Any, target: Any, most: int) -> Iterator[tuple[Any, Any]]:
+    """Cut logits, whose last axis holds the classes, along with their targets."""
+    if target.size <= most:
+        yield logits, target
+        return
+    axis = next(axis for axis, size in enumerate(target.shape) if size > 1)
+    for halves in zip(np.array_split(logits, 2, axis), np.array_split(target, 2, axis)):
+        yield from _pieces(*halves, most)
+
+
+def _tally_in_pieces(form: Form, logits: Any, target: Any, scalars: tuple[int]) -> tuple[float, int, int]:
+    logits, target = view_of(plain(logits, "logits")), view_of(plain(target, "target"))
+    binding = bind(form, logits.shape)
+    binding.check({"target": target})
+    most, last = max(MOST_LOSSES, logits.size // 512), ("classes", -1, 0, int)
+    tallies = [
+        run("tally", _WHOLE, run("marked_losses", last, piece, scalars, None, (targets,)))
+        for piece, targets in _pieces(np.moveaxis(logits, binding.axes[0], -1), target, most)
+    ]
+    units, totals, used, invalid = ([each.item() for each in field] for field in zip(*tallies))
+    return math.fsum(map(operator.mul, units, totals)), sum(used), sum(invalid)
+
+
+def _index_error(classes: int, target: Any, ignore_index: int) -> IndexError:
+    indices = view_of(plain(target, "target"))
+    wrong = indices[(indices != ignore_index) & ((indices < 0) | (indices >= classes))]
+    return IndexError(f"target {wrong[0]} is out of range for {classes} classes")

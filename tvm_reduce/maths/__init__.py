@@ -1,0 +1,1 @@
+"""What each op computes, apart from any layout or schedule. Nothing here imports TVM."""

@@ -1,0 +1,106 @@
+"""Sums of exponentials, always taken after subtracting the largest element."""
+
+import math
+from typing import NamedTuple
+
+from .declare import Element, IndexPerOutput, statistic
+from .elementary import exp, log1p, real
+from .sums import Scaled, merge_scaled, scaled_sum
+from .values import ORIGIN, POSITION, Value, count, fold, identity, total, where
+
+
+class Exponentials(NamedTuple):
+    """The sum of exp(x - top)."""
+
+    top: Value
+    total: Value
+
+
+def _exponentials(x: Value, weight: Value | None) -> Exponentials:
+    top = fold("max", x)
+    # A masked stretch must count as 0 in a merge, not as exp(-inf + inf).
+    term = exp(x - where(top > -math.inf, top, 0))
+    return Exponentials(top, total(term if weight is None else term * weight))
+
+
+def _of_elements(x: Element) -> Exponentials:
+    return _exponentials(real(x), None)
+
+
+EXPONENTIALS = statistic("exponentials", _of_elements, lambda parts: _exponentials(*parts), "exp")
+
+
+class Excess(NamedTuple):
+    """The sum of exp(x - top), less the 1 of the largest element, which would drown tiny terms."""
+
+    top: Value
+    rest: Value
+
+
+def _rest(x: Value, extra: Value | None, top: Value, when: Value | None = None) -> Value:
+    tied, term = x.equals(top), exp(x - top)
+    others = where(tied, 0, term) if extra is None else where(tied, extra, term * (1 + extra))
+    return total(others, when) + (count(tied, when) - 1)
+
+
+def _merge_excess(parts: Excess) -> Excess:
+    top = fold("max", parts.top)
+    return Excess(top, _rest(parts.rest.like(parts.top), parts.rest, top))
+
+
+def _excess(x: Element) -> Excess:
+    x = real(x)
+    top = fold("max", x)
+    rest = _rest(x, None, top)
+    if x.dtype == "float32":
+        # top + log(sum) may cancel, as it does for log-probabilities. Then float32 will not do.
+        doubt = (top < 0) & (top > -45) & (top + log1p(rest) < 0.25)
+        rest = where(doubt, _rest(x.astype("float64"), None, top, doubt), rest)
+    return Excess(top, rest)
+
+
+EXCESS = statistic("excess", _excess, _merge_excess, "exp")
+
+
+class Target(NamedTuple):
+    """`Excess`, and the logit of the target class."""
+
+    top: Value
+    rest: Value
+    picked: Value
+
+
+def _target(x: Element, target: IndexPerOutput) -> Target:
+    x = real(x)
+    top = fold("max", x)
+    # Picking by comparison reads nothing by index, whatever the target holds.
+    place = (target - ORIGIN).at_least(-1).at_most(2**31 - 1).astype("int32")
+    return Target(top, _rest(x, None, top), fold("max", where(POSITION.equals(place), x, -math.inf)))
+
+
+def _merge_targets(parts: Target) -> Target:
+    return Target(*_merge_excess(Excess(parts.top, parts.rest)), fold("max", parts.picked))
+
+
+TARGET = statistic("target", _target, _merge_targets, "exp")
+
+
+class Tally(NamedTuple):
+    """The scaled sum of marked losses, and how many were used and out of range."""
+
+    unit: Value
+    total: Value
+    used: Value
+    invalid: Value
+
+
+def _tally(x: Element) -> Tally:
+    ignored = x.bits.equals(identity("max", x.bits.dtype))  # The bits of -0.
+    return Tally(*scaled_sum(x, tame=False), count(~ignored), count(x < 0))
+
+
+def _merge_tallies(parts: Tally) -> Tally:
+    return Tally(*merge_scaled(Scaled(*parts[:2])), total(parts.used), total(parts.invalid))
+
+
+TALLY = statistic("tally", _tally, _merge_tallies)

@@ -1,0 +1,110 @@
+"""Count, mean and sum of squared deviations, in one trip through memory.
+
+Deviations are taken from a pivot near the mean, so a large offset costs no digits. The pivot
+is guessed from a sample; the sums show whether it was close enough, and only if it was not
+is the data read again.
+"""
+
+import math
+from typing import NamedTuple
+
+from .declare import Element, statistic
+from .elementary import real, reciprocal_of_power
+from .sums import common_unit, is_tame, unit_for
+from .values import EXTENT, SAMPLED, Value, count, fma, fold, isfinite, isnan, sqrt, total, where
+
+
+class Moments(NamedTuple):
+    """The mean is (pivot + offset) * unit, and the sum of squared deviations m2 * unit**2."""
+
+    size: Value
+    unit: Value
+    pivot: Value
+    offset: Value
+    m2: Value
+
+    def mean(self) -> Value:
+        return where(self.size > 0, (self.pivot + self.offset) * self.unit, math.nan)
+
+    def scaled_variance(self, correction: Value | float) -> Value:
+        freedom = self.m2.like(self.size) - correction
+        return where((freedom > 0) & (self.size > 0), self.m2 / freedom, math.nan)
+
+    def variance(self, correction: Value | float) -> Value:
+        return self.scaled_variance(correction) * self.unit * self.unit
+
+    def deviation(self, correction: Value) -> Value:
+        return sqrt(self.scaled_variance(correction)) * self.unit
+
+    def centred(self, x: Value) -> Value:
+        """(x - mean) / unit."""
+        return fma(real(x), reciprocal_of_power(self.unit), -self.pivot) - self.offset
+
+
+def _from_sums(size: Value, unit: Value, pivot: Value, first: Value, second: Value) -> Moments:
+    offset = first / size.at_least(1)
+    return Moments(size, unit, pivot, offset, first.like(0).at_least(second - first * offset))
+
+
+def _finite_or_zero(x: Value) -> Value:
+    return where(isfinite(x), x, 0)
+
+
+def _moments(x: Value, skip_nan: bool) -> Moments:
+    def present(term: Value) -> Value:
+        return where(isnan(x), 0, term) if skip_nan else term
+
+    def sums(deviation: Value, when: Value | None = None) -> tuple[Value, Value]:
+        deviation = present(deviation)
+        return total(deviation, when), total(deviation * deviation, when)
+
+    sampled = fold("add", present(x.like(1)), sample=True) if skip_nan else x.like(SAMPLED)
+    shrink = 2.0**-10  # A sample has fewer elements than this divides by, so it cannot overflow.
+    guess = fold("add", present(x * shrink), sample=True) * (1 / shrink / sampled)
+    # Zero is as good a pivot for data around zero, and keeps the mean of sparse data exact.
+    pivot = _finite_or_zero(where(abs(guess) * 6 > fold("max", abs(x), sample=True), guess, 0))
+    first, second = sums(x - pivot)
+    size = count(~isnan(x)) if skip_nan else EXTENT
+    share = 1 / x.like(size.at_least(1))
+    doubt = first * share * first > second * (2 / 3)
+
+    unit, base, drift, scaled = x.like(1), pivot, first, x
+    if not is_tame(x):
+        unit = unit_for(fold("max", abs(x)), 0.25)
+        far = ~unit.equals(1)
+        base, scaled = pivot * reciprocal_of_power(unit), x * reciprocal_of_power(unit)
+        drift = where(far, total(present(scaled - base), when=far), first)
+        doubt = doubt | far
+    better = _finite_or_zero(base + drift * share)
+    again = sums(scaled - better, when=doubt)
+    chosen = (where(doubt, *pair) for pair in zip((better, *again), (pivot, first, second)))
+    return _from_sums(size, unit, *chosen)
+
+
+def merge_moments(parts: Moments) -> Moments:
+    """Chan's formula, for any number of parts at once."""
+    blank = parts.pivot.equals(0) & parts.offset.equals(0) & parts.m2.equals(0)
+    unit, factor = common_unit(parts.unit, blank)
+    size, weight = total(parts.size), parts.m2.like(parts.size)
+
+    def from_pivot(pivot: Value) -> Value:
+        return (parts.pivot * factor - pivot) + parts.offset * factor
+
+    pivot = unit.like(0)
+    for _ in range(2):  # The second round lands within a unit in the last place of the mean.
+        pivot = _finite_or_zero(pivot + total(weight * from_pivot(pivot)) / size.at_least(1))
+    gap = from_pivot(pivot)
+    second = total(weight * gap * gap + parts.m2 * factor * factor)
+    return _from_sums(size, unit, pivot, total(weight * gap), second)
+
+
+def _all(x: Element) -> Moments:
+    return _moments(real(x), skip_nan=False)
+
+
+def _present(x: Element) -> Moments:
+    return _moments(x, skip_nan=True)
+
+
+MOMENTS = statistic("moments", _all, merge_moments, "moments")
+PRESENT_MOMENTS = statistic("present_moments", _present, merge_moments, "moments")

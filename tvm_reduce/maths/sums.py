@@ -1,0 +1,109 @@
+"""Sums and products that cannot overflow on the way, and the scaling that they share."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import ITEMSIZE
+from .declare import Element, statistic
+from .elementary import power_of_two_below, real, reciprocal_of_power
+from .values import Value, count, fold, isnan, total, where
+
+
+def is_tame(x: Value) -> bool:
+    """Whether x was widened from a type too narrow for its squares and cubes to leave range."""
+    return x.op == "cast"
+
+
+def unit_for(peak: Value, reach: float) -> Value:
+    """A power of two that brings `peak` near 1; just 1 within `reach` of the exponent range."""
+    limit = 2.0 ** int(np.finfo(peak.dtype).maxexp * reach)
+    far = (peak > limit) | ((peak < 1 / limit) & (peak > 0))
+    return where(far, power_of_two_below(peak), 1)
+
+
+def common_unit(unit: Value, blank: Value) -> tuple[Value, Value]:
+    """The unit for a merge, and the factor that takes each part to it. Zeros have no say."""
+    largest = fold("max", where(blank, 0, unit))
+    common = where(largest > 0, largest, 1)
+    return common, where(blank, 0, unit * reciprocal_of_power(common))
+
+
+class Scaled(NamedTuple):
+    """A sum of (term / unit)**p, where unit is a power of two."""
+
+    unit: Value
+    total: Value
+
+
+def scaled_sum(term: Value, tame: bool) -> Scaled:
+    """Run the plain sum, and again in larger units where it came out huge or not finite."""
+    plain = total(term)
+    if tame:
+        return Scaled(term.like(1), plain)
+    headroom = 2.0**64
+    doubt = ~(abs(plain) < float(np.finfo(term.dtype).max) / headroom)
+    careful = total(term * (1 / headroom), when=doubt)
+    return Scaled(where(doubt, term.like(headroom), 1), where(doubt, careful, plain))
+
+
+def merge_scaled(parts: Scaled, power: int = 1) -> Scaled:
+    unit, factor = common_unit(parts.unit, parts.total.equals(0))
+    term = parts.total
+    for _ in range(power):
+        term = term * factor
+    return Scaled(unit, total(term))
+
+
+def _real_sum(x: Element) -> Scaled:
+    return scaled_sum(real(x), is_tame(real(x)))
+
+
+REAL_SUM = statistic("real_sum", _real_sum, merge_scaled)
+
+
+class Present(NamedTuple):
+    """The scaled sum and the number of the elements that are not NaN."""
+
+    unit: Value
+    total: Value
+    size: Value
+
+
+def _present_sum(x: Element) -> Present:
+    return Present(*scaled_sum(where(isnan(x), 0, x), is_tame(x)), count(~isnan(x)))
+
+
+def _merge_present(parts: Present) -> Present:
+    return Present(*merge_scaled(Scaled(parts.unit, parts.total)), total(parts.size))
+
+
+PRESENT_SUM = statistic("present_sum", _present_sum, _merge_present)
+
+
+class Plain(NamedTuple):
+    """A state that is its own result."""
+
+    value: Value
+
+
+def _exact_type(x: Value) -> str:
+    """NumPy's type for sums and products of integers; bool is decoded by a `min`."""
+    return "uint64" if x.dtype.startswith("u") and x.op != "min" else "int64"
+
+
+def _integer_sum(x: Element) -> Plain:
+    result = _exact_type(x)
+    # One block of 16-bit numbers cannot overflow 32 bits, and there are twice as many lanes.
+    term = x.astype("int32" if ITEMSIZE[x.dtype] <= 2 else result)
+    return Plain(fold("add", term, result))
+
+
+INTEGER_SUM = statistic("integer_sum", _integer_sum, lambda parts: Plain(total(parts.value)))
+
+
+def _product(x: Element) -> Plain:
+    return Plain(fold("mul", x.astype("float64" if x.is_float else _exact_type(x))))
+
+
+PRODUCT = statistic("product", _product, lambda parts: Plain(fold("mul", parts.value)))

@@ -1,0 +1,1 @@
+"""From shapes and strides to a list of kernel launches."""

@@ -1,0 +1,126 @@
+"""Plans: the launches for one op on arrays of one layout, bound to their loaded kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import ITEMSIZE
+from ..kernel import POSITION, Decisions, Task
+from ..maths.declare import Role
+from ..maths.program import operands
+from ..maths.declare import OPS
+from ..runtime import libraries, threads
+from ..runtime.addresses import array_address
+from ..runtime.settings import Settings
+from .boxes import SCRATCH, Axis, Box, Start
+from .planner import CACHE_BYTES, Launch, Planner, Step
+
+SPARE_BYTES = 600 << 10
+"""Scratch space that any call may use, on top of a share of its input."""
+
+
+class Layout(NamedTuple):
+    name: str
+    dtype: str
+    strides: tuple[int, ...]  # in elements, 0 where broadcast
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on. It holds no data."""
+
+    step: Step
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    arrays: tuple[Layout, ...]
+    size: int  # elements per output; more than `axes` span if this is a piece of a call
+    positions: tuple[int, ...]  # how far a step along each axis moves the flat index
+    origin: int = 0
+    may_stream: bool = False
+
+    @property
+    def bytes_touched(self) -> int:
+        full = [each for each in self.step.program.arrays if each.role is Role.ELEMENT]
+        return math.prod(self.shape) * sum(ITEMSIZE[each.dtype] for each in full)
+
+    @property
+    def signature(self) -> str:
+        """Names the problem in tuning logs."""
+        dims = zip(self.shape, self.arrays[0].strides)
+        axes = (f"{size}{'r' * (i in self.axes)}:{stride}" for i, (size, stride) in enumerate(dims))
+        return f"{self.step.op} {self.step.dtype} {','.join(axes)}"
+
+    def box(self) -> Box:
+        axes = tuple(
+            Axis(size, i in self.axes, {POSITION: self.positions[i]} | {a.name: a.strides[i] for a in self.arrays})
+            for i, size in enumerate(self.shape)
+        )
+        starts = {each.name: Start(slot, 0, each.dtype) for slot, each in enumerate(self.arrays)}
+        return Box(axes, {**starts, POSITION: Start(SCRATCH, self.origin, "int64")})
+
+
+@dataclass
+class Plan:
+    problem: Problem
+    settings: Settings
+    launches: Sequence[Launch]
+    scratch: int
+
+    def _bound(self, launch: Launch) -> Callable[..., None]:
+        function = libraries.kernel(launch.kernel, launch.decisions, self.settings)
+        geometry = np.array(launch.geometry.flat(), np.int64)
+        if launch.threads > 1:
+            bound = partial(threads.runner(self.settings), function, launch.threads, array_address(geometry))
+        else:
+            bound = partial(function, array_address(geometry))
+        bound.geometry = geometry  # type: ignore[attr-defined]  # Lives as long as its address.
+        return bound
+
+    @cached_property
+    def run(self) -> Callable[..., None]:
+        """Takes the address of each of the problem's arrays, then the op's scalars."""
+        count, step = len(self.problem.arrays), self.problem.step
+        scalars = [each.name for each in operands(OPS[step.op], step.dtype) if each.role is Role.SCALAR]
+        steps = [
+            (
+                self._bound(launch),
+                [(start.slot, start.offset * ITEMSIZE[start.dtype]) for start in launch.arrays]
+                + [(count + scalars.index(each.name), 0) for each in launch.kernel.program.scalars],
+            )
+            for launch in self.launches
+        ]
+        if len(steps) == 1 and steps[0][1] == [(slot, 0) for slot in range(count + len(scalars))]:
+            return steps[0][0]
+        scratch_bytes = self.scratch + 64
+
+        def run_all(*arguments: float) -> None:
+            scratch = np.empty(scratch_bytes, np.uint8)
+            slots = (*arguments, array_address(scratch) + 63 & -64)
+            for function, places in steps:
+                function(*[slots[slot] + offset for slot, offset in places])
+
+        return run_all
+
+
+def make_plan(
+    problem: Problem,
+    settings: Settings,
+    unbounded: bool = False,
+    decide: Callable[[Task], Decisions] | None = None,
+) -> Plan:
+    """Raises `Indirect` if the arrays have to be taken in pieces."""
+    input_bytes = math.prod(problem.shape) * ITEMSIZE[problem.arrays[0].dtype]
+    planner = Planner(
+        cpu=settings.cpu,
+        decide=decide or (lambda task: settings.choice(task, problem.signature).decisions),
+        thread_work=settings.thread_work,
+        size=problem.size,
+        budget=2**62 if unbounded else SPARE_BYTES + input_bytes // 128,
+        size_class="memory" if problem.bytes_touched > CACHE_BYTES else "cache",
+        may_stream=problem.may_stream,
+    )
+    planner.plan(problem.step, problem.box())
+    return Plan(problem, settings, planner.launches, planner.scratch)

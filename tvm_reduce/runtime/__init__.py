@@ -1,0 +1,1 @@
+"""Finding, building and loading libraries from the user's process, without the compiler."""

@@ -1,0 +1,81 @@
+"""What this process builds for, and which decisions it uses."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..cpu import LEVELS, Cpu, host
+from ..kernel import Decisions, Task
+from ..schedules.space import defaults, fingerprint, permits
+from . import records
+from .bundle import Bundle
+
+DEFAULT_THREAD_WORK = 400_000
+
+
+class Choice(NamedTuple):
+    decisions: Decisions
+    source: str  # "user", "shipped", "bundle" or "default"
+    stale: bool  # whether a record that would have come first was passed over
+
+
+class Settings:
+    def __init__(self, cpu: Cpu, bundle: Bundle | None = None) -> None:
+        self.cpu, self.bundle = cpu, bundle
+        logs = {"bundle": bundle.log} if bundle else {"user": records.user_log(cpu), "shipped": records.shipped_log(cpu)}
+        self.winners: dict[tuple[str, str], list[tuple[str, records.Record]]] = {}
+        for source, path in logs.items():
+            for record in reversed(list(records.read(path, "winner"))):
+                self.winners.setdefault((record.task, record.call), []).append((source, record))
+        measured = (record.decisions.get("work") for _, record in self.winners.get((records.THREADS, ""), ()))
+        self.thread_work = next((work for work in measured if isinstance(work, int) and work > 0), DEFAULT_THREAD_WORK)
+
+    def choice(self, task: Task, call: str = "") -> Choice:
+        stale = False
+        for scope in dict.fromkeys((call, "")):
+            for source, record in self.winners.get((str(task), scope), ()):
+                if record.fingerprint == fingerprint(task, scope) and permits(task, record.decisions):
+                    return Choice(record.decisions, source, stale)
+                stale = True
+        return Choice(defaults(task), "default", stale)
+
+
+def target_cpu() -> Cpu:
+    """The host, or the generic level to which TVM_REDUCE_TARGET holds it."""
+    name = os.environ.get("TVM_REDUCE_TARGET")
+    if not name:
+        return host()
+    if name not in LEVELS or not host().flags >= set(LEVELS[name]):
+        runnable = ", ".join(level for level, flags in LEVELS.items() if host().flags >= set(flags))
+        raise ValueError(f"TVM_REDUCE_TARGET is {name!r}, but this CPU can run only: {runnable}")
+    return Cpu(name, frozenset(LEVELS[name]))
+
+
+_current: Settings | None = None
+on_change: list[Callable[[], None]] = []
+"""Called when the settings change, to drop whatever was planned under the old ones."""
+
+
+def current() -> Settings:
+    if _current is None:
+        folder = os.environ.get("TVM_REDUCE_BUNDLE")
+        load(folder) if folder else use(Settings(target_cpu()))
+    assert _current
+    return _current
+
+
+def use(settings: Settings | None) -> None:
+    """None reads the environment and the logs again at the next call."""
+    global _current
+    _current = settings
+    for forget in on_change:
+        forget()
+
+
+def load(bundle: str | os.PathLike[str]) -> None:
+    """Take kernels from the bundle in this folder, which `tvm-reduce build --output` wrote."""
+    opened = Bundle.open(Path(bundle))
+    use(Settings(opened.cpu, opened))
