@@ -1,7 +1,12 @@
 """Fast and accurate CPU reductions and normalisations for NumPy arrays and PyTorch tensors."""
 
-from .normalizations import (affine_channel, batch_norm, group_norm, layer_norm, log_softmax, normalize, rms_norm, softmax)
-from .reductions import (argmax, argmin, batch_norm_stats, logsumexp, max, mean, mean_var, min, minmax, nanmax, nanmean, nanmin, nanstd, nansum, nanvar, prod, std, sum, var, vector_norm)
+from .explaining import explain
+from .losses import cross_entropy
+from .normalizations import affine_channel, batch_norm, group_norm, layer_norm, log_softmax, normalize, rms_norm, softmax
+from .recording import record
+from .reductions import argmax, argmin, batch_norm_stats, logsumexp, max, mean, mean_var, min, minmax, nanmax, nanmean, nanmin, nanstd, nansum, nanvar, prod, std, sum, var, vector_norm
 from .runtime.settings import load
 from .runtime.threads import get_num_threads, set_num_threads
-from .losses import cross_entropy
+from .streaming import Moments
+
+__all__ = ['Moments', 'affine_channel', 'argmax', 'argmin', 'batch_norm', 'batch_norm_stats', 'cross_entropy', 'explain', 'get_num_threads', 'group_norm', 'layer_norm', 'load', 'log_softmax', 'logsumexp', 'max', 'mean', 'mean_var', 'min', 'minmax', 'nanmax', 'nanmean', 'nanmin', 'nanstd', 'nansum', 'nanvar', 'normalize', 'prod', 'record', 'rms_norm', 'set_num_threads', 'softmax', 'std', 'sum', 'var', 'vector_norm']

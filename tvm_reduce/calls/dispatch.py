@@ -1,7 +1,8 @@
 """The way from a public function to its kernels. After the first call it is one lookup."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,46 @@ from .prepared import Prepared, step_for
 MOST_CALLS = 4096
 _calls: dict[Hashable, Callable[..., Any]] = {}
 settings.on_change.append(_calls.clear)
-observers: list[Callable[[Prepared, Form, Any, Sequence[Any], Any], None]] = []
-"""Told of every call. While there is one, no call is cached."""
 _ndarray = np.ndarray
+
+
+class Site(NamedTuple):
+    """A call whose layout is new."""
+
+    prepared: Prepared
+    form: Form
+    x: Any
+    parameters: Sequence[Any]
+    out: Any
+
+
+Observer = Callable[[Site], Callable[[], None]]
+_observers: list[Observer] = []
+
+
+@contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Show `observer` each layout before anything runs. What it returns runs at every such call."""
+    _observers.append(observer)
+    _calls.clear()
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+        _calls.clear()
+
+
+def _prepare(site: Site) -> Callable[..., Any]:
+    listeners = [observe(site) for observe in _observers]
+    prepared, _, x, parameters, out = site
+    call = prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, out)
+
+    def announced(*arguments: Any) -> Any:
+        for listener in listeners:
+            listener()
+        return call(*arguments)
+
+    return announced if listeners else call
 
 
 def _layout(array: Any) -> Hashable:
@@ -69,13 +107,10 @@ def _unusual(op: str, form: Form, x: Any, scalars: tuple[float, ...], out: Any, 
     except TypeError:
         key = call = None
     if call is None:
-        prepared = Prepared(op, form, x, parameters)
-        for observe in observers:
-            observe(prepared, form, x, parameters, target)
-        call = prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, target)
+        call = _prepare(Site(Prepared(op, form, x, parameters), form, x, parameters, target))
         if len(_calls) >= MOST_CALLS:
             _calls.clear()
-        if key and not observers:
+        if key:
             _calls[key] = call
     result = call(x, parameters, scalars, target)
     return out if out is not None and result is target else result

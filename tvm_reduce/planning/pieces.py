@@ -144,13 +144,13 @@ class Job(NamedTuple):
         fields = self.step.partial.program.results
         return [empty_in_order([parts, *self.output_shape], each.dtype, order) for each in fields]
 
-    def _derived(self, step: Step, new: Mapping[str, Array], view: Callable[[Array], Array] = lambda a: a) -> Job:
+    def derived(self, step: Step, new: Mapping[str, Array], view: Callable[[Array], Array] = lambda a: a) -> Job:
         names = [each.name for each in step.program.arrays]
         arrays = {name: new[name] if name in new else view(self.arrays[name]) for name in names}
         return self._replace(step=step, arrays=_lead_first(step, arrays))
 
     def _reduce_into(self, states: Sequence[Array]) -> None:
-        self._derived(self.step.partial, numbered("result", states)).run()
+        self.derived(self.step.partial, numbered("result", states)).run()
 
     def _merge_halves(self, axis: int) -> None:
         states = self._empty_states(2)
@@ -159,7 +159,7 @@ class Job(NamedTuple):
         self._finish(states)
 
     def _finish(self, states: Sequence[Array]) -> None:
-        job = self._derived(self.step._replace(stage="finish"), numbered("state", states), lambda a: a[None])
+        job = self.derived(self.step._replace(stage="finish"), numbered("state", states), lambda a: a[None])
         job._replace(axes=(0,), positions=(0,) * job.lead.ndim).run()
 
     def _reduce_then_apply(self) -> None:
@@ -168,7 +168,7 @@ class Job(NamedTuple):
         self._reduce_into(merged)
         if self.step._replace(stage="finish").program.results:
             self._finish(states)
-        self._derived(self.step._replace(stage="apply"), numbered("state", merged)).run()
+        self.derived(self.step._replace(stage="apply"), numbered("state", merged)).run()
 
 
 def numbered(prefix: str, arrays: Sequence[Array]) -> dict[str, Array]:

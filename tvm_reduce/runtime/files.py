@@ -2,22 +2,20 @@
 
 import hashlib
 import os
-import tempfile
+import secrets
 from pathlib import Path
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
-def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".partial-", delete=False) as file:
-        try:
-            file.write(content)
-            file.flush()
-            os.fchmod(file.fileno(), mode)
-            os.replace(file.name, path)
-        except BaseException:
-            Path(file.name).unlink(missing_ok=True)
-            raise
+def write_whole(path: Path, content: bytes) -> None:
+    path = path.resolve()
+    partial = path.with_name(f".partial-{secrets.token_hex(8)}")
+    try:
+        partial.write_bytes(content)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def sealed(library: bytes) -> bytes:

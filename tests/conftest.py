@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+
+import hypothesis
+import pytest
+
+import tvm_reduce as tr
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """One fresh store for the whole run, unless the caller names one."""
+    if "TVM_REDUCE_CACHE" not in os.environ:
+        store = tempfile.TemporaryDirectory()
+        config.add_cleanup(store.cleanup)
+        os.environ["TVM_REDUCE_CACHE"] = store.name
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run code in a new process, with extra environment variables, and return what it prints."""
+
+    def run(code, **variables):
+        source = "import numpy as np\nimport tvm_reduce as tr\n" + textwrap.dedent(code)
+        done = subprocess.run(
+            [sys.executable, "-c", source],
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            cwd=tmp_path, capture_output=True, text=True, timeout=300,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture
+def store(tmp_path):
+    """An empty store, in a place that a shell would trip over."""
+    return tmp_path / "it's a \"store\" $HOME"
+
+
+@pytest.fixture
+def restore_threads():
+    before = tr.get_num_threads()
+    yield
+    tr.set_num_threads(before)

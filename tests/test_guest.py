@@ -1,0 +1,147 @@
+"""The library leaves its host process as it found it."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from table import TABLE, sample
+from test_layouts import LAYOUTS
+
+import tvm_reduce as tr
+
+BIG = "x = np.ones((2000, 1000), 'float32')\n"
+needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core")
+
+
+def test_import_loads_nothing_heavy(python):
+    assert python("import sys; print({'tvm', 'tvm_ffi', 'torch', 'dask', 'typer'} & set(sys.modules))") == "set()"
+
+
+def test_process_state_is_untouched_even_by_a_build(python, store):
+    code = """
+        import ctypes, os, signal, sys
+        def state():
+            handlers = []
+            for number in (signal.SIGSEGV, signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE, signal.SIGBUS):
+                action = ctypes.create_string_buffer(256)
+                ctypes.CDLL(None).sigaction(number, None, action)
+                handlers.append(action.raw[:8])
+            return os.sched_getaffinity(0), sys.excepthook, dict(os.environ), handlers, np.float32(1e-45) * 2 > 0
+        before = state()
+        tr.var(np.ones((2000, 1000), 'float32'))
+        assert state() == before
+        assert not {'tvm', 'xgboost'} & set(sys.modules)
+        print('libtvm_compiler' in open('/proc/self/maps').read())
+    """
+    assert python(code, TVM_REDUCE_CACHE=store) == "False"
+
+
+def test_flush_to_zero_is_neither_obeyed_nor_changed():
+    x = np.full((1000, 1000), 1e-42, "float32")
+    expected = tr.sum(x, 1)
+    torch.set_flush_denormal(True)
+    try:
+        result = tr.sum(x, 1)
+        assert (x[0] * np.float32(2)).view("int32")[0] == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert result.tobytes() == expected.tobytes() and result.all()
+
+
+def test_threads_sleep_when_idle(python):
+    code = "import time\ntr.var(x)\ntime.sleep(0.5)\nstart = time.process_time()\ntime.sleep(0.5)\nprint(time.process_time() - start)"
+    assert float(python(BIG + code)) < 0.05
+
+
+COUNT_NEW_THREADS = BIG + """import os
+tr.var(x[:1, :5])
+before = len(os.listdir('/proc/self/task'))
+{}
+tr.var(x)
+print(tr.get_num_threads(), len(os.listdir('/proc/self/task')) - before)"""
+
+
+@needs_two_cores
+@pytest.mark.parametrize(
+    ("setup", "variables", "threads"),
+    [
+        ("", {"OMP_NUM_THREADS": 2}, 2),
+        ("", {"OMP_NUM_THREADS": 1}, 1),
+        ("", {"TVM_REDUCE_NUM_THREADS": 3}, 3),
+        ("tr.set_num_threads(1)", {}, 1),
+        ("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", {}, 1),
+        ("import threadpoolctl; threadpoolctl.threadpool_limits(1)", {}, 1),
+    ],
+)
+def test_thread_limits_are_respected(python, setup, variables, threads):
+    assert python(COUNT_NEW_THREADS.format(setup), **variables) == f"{threads} {threads - 1}"
+
+
+def test_calls_release_the_gil():
+    x, interval = np.zeros(200_000_000, "float32"), sys.getswitchinterval()
+    tr.logsumexp(x)
+    events, go = [], threading.Event()
+    other = threading.Thread(target=lambda: (go.wait(), events.append("other")))
+    other.start()
+    sys.setswitchinterval(100)  # Now only a release lets the other thread run.
+    try:
+        go.set()
+        tr.logsumexp(x)
+        events.append("call")
+    finally:
+        sys.setswitchinterval(interval)
+    other.join()
+    assert events == ["other", "call"]
+
+
+def test_many_threads_at_once():
+    arrays = [sample(shape, seed=seed) for seed, (shape, _) in enumerate(LAYOUTS.values())] * 8
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda x: tr.log_softmax(x, 0).tobytes(), arrays))
+    assert results == [tr.log_softmax(x, 0).tobytes() for x in arrays]
+
+
+def test_many_threads_on_an_empty_store(python, store):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        print(*ThreadPoolExecutor(8).map(lambda n: tr.sum(np.ones((n, 50)), n % 2).sum(), range(1, 9)))
+    """
+    assert python(code, TVM_REDUCE_CACHE=store).split() == [f"{50.0 * n}" for n in range(1, 9)]
+
+
+def test_a_forked_child_can_call_and_build(python, store):
+    code = """
+import os
+tr.var(x)
+if not (child := os.fork()):
+    os._exit(int(tr.var(x) != 0 or tr.max(x) != 1))
+print(os.waitpid(child, 0)[1], tr.min(x))"""
+    assert python(BIG + code, TVM_REDUCE_CACHE=store) == "0 1.0"
+
+
+def test_first_import_in_a_child_of_a_parent_that_used_openmp():
+    code = """
+import os, torch
+torch.ones(4000, 1000).exp().sum()
+if not (child := os.fork()):
+    import numpy as np, tvm_reduce as tr
+    os._exit(int(tr.sum(np.ones(4_000_000)) != 4_000_000))
+raise SystemExit(os.waitpid(child, 0)[1])"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["sum", "var", "norm 1.5", "logsumexp", "softmax", "group_norm", "prod"])
+def test_equal_bits_at_any_thread_count_and_alignment(name, restore_threads):
+    for shape, axis in [*LAYOUTS.values(), ((700, 900), 0), ((700, 900), 1)]:
+        x, results = sample(shape, name=name), set()
+        for threads, offset in [(1, 0), (2, 4), (3, 33)]:
+            moved = np.empty(x.nbytes + 64, "uint8")[offset : offset + x.nbytes].view(x.dtype).reshape(shape)
+            moved[...] = x
+            tr.set_num_threads(threads)
+            results.add(TABLE[name].call(moved, axis).tobytes())
+        assert len(results) == 1

@@ -1,0 +1,102 @@
+"""Every op on every way in which the planner can lay out work."""
+
+import hypothesis.extra.numpy as hnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from table import FLOATS, TABLE, check, sample
+
+import tvm_reduce as tr
+from tvm_reduce.schedules.space import CHAIN
+
+LAYOUTS = {
+    "rows": ((37, 100), 1),
+    "short rows": ((301, 3), 1),
+    "long rows": ((3, 5003), 1),
+    "one output": ((300_007,), None),
+    "few outputs": ((3, 100_003), 1),
+    "columns": ((70, 125), 0),
+    "wide columns": ((40, 2500), 0),
+    "tall columns": ((5003, 64), 0),
+    "narrow columns": ((50, 19), 0),
+    "folded columns": ((30_011, 3), 0),
+    "middle axis": ((5, 21, 130), 1),
+    "planes": ((41, 9, 7, 7), (0, 2, 3)),
+    "few planes": ((23, 3, 67, 61), (0, 2, 3)),
+    "tiny planes": ((200, 24, 5), (0, 2)),
+    "alternating": ((3, 2, 3, 4, 2, 3, 2, 5, 4), (0, 2, 4, 6, 8)),
+    "nothing reduced": ((5, 7), ()),
+}
+EVERY_MECHANISM = ("sum", "var", "argmax", "log_softmax", "layer_norm", "affine_channel")
+
+
+@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_layout(name, dtype):
+    for shape, axis in LAYOUTS.values():
+        if axis != () or name != "cross_entropy":
+            check(name, sample(shape, dtype, name, offset=1), axis)
+
+
+@st.composite
+def views(draw, name):
+    shape = draw(hnp.array_shapes(min_dims=1, max_dims=5, max_side=draw(st.sampled_from([3, 6, 9]))))
+    shape = (*shape[:-1], shape[-1] * draw(st.sampled_from([1, 1, 5, 13])))
+    x = sample(shape, draw(st.sampled_from(FLOATS[:2])), name, draw(st.integers(0, 9)))
+    steps = [draw(st.sampled_from([1, 1, 1, -1, 2])) for _ in shape]
+    x = x[tuple(slice(draw(st.integers(0, min(1, n - 1))) if step > 0 else None, None, step) for n, step in zip(shape, steps))]
+    if name != "prod" and draw(st.integers(0, 4)) == 0:
+        x = np.broadcast_to(x, (3, *x.shape))
+    x = x.transpose(draw(st.permutations(range(x.ndim))))
+    return x, draw(st.none() | hnp.valid_tuple_axes(x.ndim, min_size=1))
+
+
+@pytest.mark.parametrize("name", TABLE)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_any_shape_strides_and_axes(name, data):
+    x, axis = data.draw(views(name))
+    before = x.copy()
+    check(name, x, axis)
+    np.testing.assert_array_equal(x, before)
+
+
+@pytest.mark.parametrize("name", EVERY_MECHANISM)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_length_around_the_tiles(name, dtype):
+    edges = [16 * CHAIN * vectors for vectors in (1, 2, 4, 8)]
+    for n in [*range(1, 140), *(edge + step for edge in (256, *edges) for step in (-1, 0, 1))]:
+        for other in (1, 35):
+            for shape in ((n, other), (other, n)):
+                for axis in (0, 1):
+                    check(name, sample(shape, dtype, name, n), axis)
+
+
+EXOTIC = {
+    "reversed": lambda x: x[::-1, ::-1],
+    "every other": lambda x: x[:, ::2],
+    "byte-swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "broadcast": lambda x: np.broadcast_to(x[:, :1], x.shape),
+    "record field": lambda x: np.rec.fromarrays([x.astype("i1"), x])["f1"].view(np.ndarray),
+}
+
+
+@pytest.mark.parametrize("name", [*EVERY_MECHANISM, "cross_entropy", "batch_norm training", "mean", "rms_norm"])
+@pytest.mark.parametrize("view", EXOTIC)
+def test_views_that_are_copied_in_pieces(name, view):
+    for shape in ((150, 1500), (2, 150_000), (100_000, 4)):
+        for axis in (0, 1, None):
+            check(name, EXOTIC[view](sample(shape, offset=1)), axis)
+
+
+@pytest.mark.parametrize("name", [name for name, entry in TABLE.items() if entry.maps])
+def test_full_size_results_keep_the_memory_order(name):
+    x = sample((4, 5, 6, 7)).transpose(0, 3, 1, 2)
+    assert check(name, x, (0, 2, 3)).strides == x.strides
+
+
+def test_memory_order_does_not_change_the_plan():
+    x = sample((300, 500))
+    c_order, fortran = tr.explain(tr.var, x, 1), tr.explain(tr.var, x.T, 0)
+    assert c_order.kernels == fortran.kernels

@@ -1,0 +1,89 @@
+"""Nothing is read outside an array, and little is allocated."""
+
+import ctypes
+import mmap
+import tracemalloc
+
+import numpy as np
+import pytest
+from table import TABLE, check, sample
+from test_layouts import EVERY_MECHANISM, EXOTIC, LAYOUTS
+
+import tvm_reduce as tr
+
+
+def fenced(x, at_end):
+    """A copy of x that touches an unreadable page."""
+    inside = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    space = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), "uint8")
+    for fence in (0, inside + mmap.PAGESIZE):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(space.ctypes.data + fence), mmap.PAGESIZE, 0)
+    start = mmap.PAGESIZE + at_end * (inside - x.nbytes)
+    copy = space[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+@pytest.mark.parametrize("name", EVERY_MECHANISM)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_arrays_that_touch_an_unreadable_page(name, dtype):
+    small = [((rows, n), axis) for rows in (1, 5, 37) for n in (1, 2, 3, 7, 17, 65) for axis in (0, 1)]
+    for shape, axis in [*LAYOUTS.values(), *small]:
+        for at_end in (False, True):
+            check(name, fenced(sample(shape, dtype), at_end), axis)
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (37, 3), (9, 17), (3, 4099), (9001, 3)])
+def test_parameters_and_out_that_end_at_an_unreadable_page(shape):
+    x = sample(shape)
+    weight, out = fenced(sample(shape[1]), True), fenced(x, True)
+    for function in (tr.layer_norm, tr.affine_channel):
+        np.testing.assert_array_equal(function(x, weight, weight, out=out), function(x, weight, weight))
+    for axis in (0, 1):
+        np.testing.assert_array_equal(tr.var(x, axis, out=fenced(tr.sum(x, axis), True)), tr.var(x, axis))
+
+
+def extra_bytes(call):
+    call()
+    tracemalloc.start()
+    try:
+        result = call()
+        return tracemalloc.get_traced_memory()[1] - np.asarray(result).nbytes
+    finally:
+        tracemalloc.stop()
+
+
+SHAPES = [
+    ((8_000_000,), None), ((2_000_000, 4), 1), ((2_000_000, 4), 0), ((4, 2_000_000), 0),
+    ((4, 2_000_000), 1), ((40, 50_000, 4), (0, 2)), ((2, 500, 2, 500, 2, 2, 2), (0, 2, 4, 6)),
+]
+
+
+@pytest.mark.parametrize("function", [tr.var, tr.nanmean, tr.argmax, tr.softmax, tr.layer_norm, tr.normalize])
+def test_a_call_allocates_little_beyond_its_result(function):
+    base = np.resize(sample(1001), 8_000_000)
+    views = [(base.reshape(shape), axis) for shape, axis in SHAPES]
+    views += [(view(base.reshape(2000, 4000)), axis) for view in (lambda x: x[:, 5:], *EXOTIC.values()) for axis in (0, 1, None)]
+    for x, axis in views:
+        assert extra_bytes(lambda x=x, axis=axis: function(x, axis=axis)) <= x.nbytes / 100 + 2**20, (x.shape, axis)
+
+
+def test_cross_entropy_holds_few_losses():
+    x, target = np.zeros((3_000_000, 2), "float32"), np.zeros(3_000_000, "int64")
+    assert extra_bytes(lambda: tr.cross_entropy(x, target)) <= x.nbytes / 100 + 2**20
+
+
+def test_a_large_read_only_map_is_reduced_in_place(tmp_path):
+    shape = (1024, 1024, 1024)
+    with open(tmp_path / "sparse", "wb") as file:
+        file.seek(4 * 2**30 - 4)
+        file.write(np.float32(1024).tobytes())
+    x = np.memmap(tmp_path / "sparse", "float32", "r", shape=shape)
+    for axis in (0, 1, 2):
+        assert tr.var(x, axis)[-1, -1] == 1023
+        assert extra_bytes(lambda axis=axis: tr.var(x, axis)) <= x.nbytes / 100 + 2**20
+
+
+def test_every_public_function_is_in_the_table():
+    others = {"Moments", "explain", "get_num_threads", "load", "record", "set_num_threads", "vector_norm"}
+    assert set(tr.__all__) - others <= {name.split()[0] for name in TABLE}

@@ -1,0 +1,73 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from table import assert_close, sample, variance
+
+import tvm_reduce as tr
+
+
+@settings(max_examples=30)
+@given(cuts=st.lists(st.integers(0, 500), max_size=12), dtype=st.sampled_from(["float32", "float64"]), scale=st.sampled_from([1, 1e-25, 1e15]))
+def test_any_split_gives_the_same_result(cuts, dtype, scale):
+    x = sample((500, 3, 7), dtype, offset=1e4) * np.dtype(dtype).type(scale)
+    halves = tr.Moments((0, 2)), tr.Moments((0, 2))
+    for index, batch in enumerate(np.split(x, sorted(cuts))):
+        halves[index % 2].update(batch)
+    moments = halves[0].merge(halves[1])
+    wide = x.astype(np.longdouble)
+    deviation = np.sqrt(variance(wide, (0, 2)))
+    assert moments.count == 3500
+    assert moments.mean().dtype == "float64"
+    assert_close(moments.mean().astype(dtype), wide.mean((0, 2)), wide.mean((0, 2)))
+    assert_close(moments.std().astype(dtype), deviation, deviation)
+
+
+def test_a_long_stream_does_not_drift():
+    x, moments = np.tile([0.1, 0.7], 5000), tr.Moments()
+    for value in x:
+        moments.update(value)
+    exact = variance(x.astype(np.longdouble), None)
+    assert_close(moments.var(), exact, exact)
+
+
+def test_tensors_integers_and_no_data():
+    moments = tr.Moments()
+    assert moments.count == 0 and np.isnan(moments.mean()) and np.isnan(moments.var())
+    moments.update(torch.tensor([1.0, 2.0])).update(np.array([3], "uint8")).merge(tr.Moments())
+    assert (moments.count, moments.mean(), moments.var(correction=1)) == (3, 2, 1)
+
+
+def test_a_batch_of_another_shape_changes_nothing():
+    moments = tr.Moments(0).update(np.ones((4, 3)))
+    with pytest.raises(ValueError, match="shape"):
+        moments.update(np.ones((4, 2)))
+    assert moments.count == 4 and moments.mean().tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("axis", [None, 0, (0, 1)])
+def test_save_load_and_pickle(tmp_path, axis):
+    x = sample((20, 4, 3))
+    moments = tr.Moments(axis).update(x).update(x * 2).update(x + 1)
+    moments.save(tmp_path / "state")
+    for restored in (tr.Moments.load(tmp_path / "state"), pickle.loads(pickle.dumps(moments))):
+        assert (restored.axis, restored.count) == (axis, moments.count)
+        np.testing.assert_allclose(restored.update(x).var(), tr.Moments(axis).merge(moments).update(x).var(), rtol=1e-14)
+
+
+def test_format_1_still_opens():
+    moments = tr.Moments.load(Path(__file__).parent / "stored" / "moments-1.npz")
+    assert (moments.axis, moments.count) == (0, 4)
+    assert (moments.mean().tolist(), moments.var().tolist()) == ([2.5, 25], [1.25, 125])
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    tr.Moments().update([1.0]).save(tmp_path / "state")
+    for content in (b"", b"text", (tmp_path / "state").read_bytes()[:200]):
+        (tmp_path / "bad").write_bytes(content)
+        with pytest.raises(ValueError, match="bad does not hold saved Moments"):
+            tr.Moments.load(tmp_path / "bad")

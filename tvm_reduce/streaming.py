@@ -1,0 +1,128 @@
+"""Mean and variance of data that arrives in batches."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .calls.arrays import plain, view_of
+from .calls.dispatch import run
+from .calls.forms import bind
+from .maths import moments
+from .planning.pieces import Array
+from .planning.planner import Step
+from .planning.states import finish
+from .reductions import Axis, number
+from .runtime.files import write_whole
+
+FORMAT = 1
+_FIELDS = dict.fromkeys(moments.Moments._fields, "float64") | {"size": "int64"}
+State = list[Array]
+
+
+def _finish(op: str, states: list[State], correction: float = 0) -> State:
+    stacked = [np.stack(field) for field in zip(*states)]
+    results = finish(Step(op, "float64", "finish"), stacked, (0,), {"correction": correction})
+    return [result[0, ...] for result in results]
+
+
+class Moments:
+    """A running count, mean and variance over `axis` of each batch. The state is float64."""
+
+    def __init__(self, axis: Axis = None) -> None:
+        self.axis = axis
+        self._count = 0
+        # Entry i is the merge of 2**i updates, or None. Merging like with like keeps the
+        # rounding error of a long stream logarithmic.
+        self._levels: list[State | None] = []
+
+    @property
+    def count(self) -> int:
+        """How many elements each output has seen."""
+        return self._count
+
+    @property
+    def _states(self) -> list[State]:
+        return [state for state in self._levels if state]
+
+    def _add(self, state: State, count: int) -> None:
+        if self._levels and state[0].shape != (own := self._states[0][0].shape):
+            raise ValueError(f"these moments have shape {own}, but the new ones {state[0].shape}")
+        levels = [*self._levels, None]
+        free = levels.index(None)
+        if free:
+            state = _finish("moments", [*self._states[:free], state])
+        self._levels = [*[None] * free, state, *self._levels[free + 1 :]]
+        self._count += count
+
+    def update(self, batch: Any) -> Moments:
+        """Take in one batch, and return self."""
+        view, form = view_of(plain(batch, "batch")), ("along", self.axis, False, type(self.axis))
+        count = int(np.prod([view.shape[axis] for axis in bind(form, view.shape).axes]))
+        if count:
+            state = run("moments", form, view)
+            self._add([np.asarray(field, dtype) for field, dtype in zip(state, _FIELDS.values())], count)
+        return self
+
+    def merge(self, other: Moments) -> Moments:
+        """Take in all that `other` has seen, and return self."""
+        if not isinstance(other, Moments):
+            raise TypeError(f"other must be a Moments, not {type(other).__name__}")
+        if other.count:
+            self._add(_finish("moments", other._states), other.count)
+        return self
+
+    def _read(self, op: str, correction: float) -> Any:
+        correction = number(correction, "correction")
+        return _finish(op, self._states, correction)[0][()] if self.count else np.float64("nan")
+
+    def mean(self) -> Any:
+        return self._read("mean_var", 0)
+
+    def var(self, *, correction: float = 0) -> Any:
+        return self._read("var", correction)
+
+    def std(self, *, correction: float = 0) -> Any:
+        return self._read("std", correction)
+
+    def __repr__(self) -> str:
+        return f"Moments(axis={self.axis}, count={self.count})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"format": FORMAT, "count": self.count}
+        if self.axis is not None:
+            saved["axis"] = np.array(self.axis, "int64")
+        if self.count:
+            saved |= zip(_FIELDS, _finish("moments", self._states))
+        return saved
+
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        if saved["format"] != FORMAT:
+            raise ValueError(f"it has format {saved['format']}; upgrade tvm_reduce to read it")
+        axis = saved["axis"].tolist() if "axis" in saved else None
+        self.axis = tuple(axis) if isinstance(axis, list) else axis
+        self._count = int(saved["count"])
+        self._levels = [[np.asarray(saved[name], dtype) for name, dtype in _FIELDS.items()]] if self._count else []
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state to `path`, in NumPy's .npz format. A crash leaves the old file whole."""
+        content = io.BytesIO()
+        np.savez(content, **self.__getstate__())
+        write_whole(Path(path), content.getvalue())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Moments:
+        """Restore what `save` wrote."""
+        restored = cls()
+        with open(path, "rb") as file:
+            try:
+                restored.__setstate__(np.lib.npyio.NpzFile(file))
+            except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+                raise ValueError(f"{path} does not hold saved Moments: {error}") from None
+        return restored
