@@ -12,7 +12,7 @@ from ..compiler.nest import cursor
 from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span
 from ..maths.program import Pass
 from ..maths.values import Value
-from .tile import Place, Tile, ceil_div, fold_types
+from .tile import ALWAYS, Place, Tile, ceil_div, fold_types
 
 SAMPLED_ROWS = 16
 
@@ -24,8 +24,8 @@ class Columns(Tile):
         let, height = self.nest.let, self.decisions["block"]
         if sweep.sample:
             self.sampled = let("sampled", tirx.min(self.length, SAMPLED_ROWS))
-            step, true = let("step", tirx.truncdiv(self.length, self.sampled)), tirx.const(True, "bool")
-            self._fold_block(sweep, index(0), index(0), self.sampled, step, true, true)
+            step = let("step", tirx.truncdiv(self.length, self.sampled))
+            self._fold_block(sweep, index(0), index(0), self.sampled, step, ALWAYS, ALWAYS)
             return
         only = let("only", tirx.all(self.planes < 2, self.length <= height))
         with (

@@ -5,7 +5,8 @@ that hides the latency of each addition, reads several streams, and lets the row
 shuffles that fold their lanes. Planes are rows with a second, outer reduced axis.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import tvm_ffi
@@ -17,7 +18,7 @@ from ..compiler.stages import factored, merge_lanes, schedule_of, span, substitu
 from ..maths.program import Pass
 from ..maths.values import Value
 from .space import CHAIN
-from .tile import Place, Tile, ceil_div, fold_types
+from .tile import ALWAYS, Place, Tile, ceil_div, fold_types
 
 
 class Block(NamedTuple):
@@ -37,36 +38,53 @@ class Rows(Tile):
 
     def fold(self, sweep: Pass) -> None:
         rows = self.decisions["rows"]
-        sample = self._sample() if sweep.sample else None
-        width = self.lanes * (1 if sample else self.decisions["vectors"])
-        let = self.nest.let
-        # A block is as many planes, or as much of one, as a lane can add without drift.
-        reach = CHAIN * width
+        width = self.lanes * (1 if sweep.sample else self.decisions["vectors"])
+        single = self._sample() if sweep.sample else self._single_block(width)
+        with self.nest.loop("group", ceil_div(self.outputs, rows)) as group:
+            # A last, short group steps back over rows that are done, perhaps into the last tile.
+            first_row = self.nest.let("first_row", tirx.min(group * rows, self.outputs - rows))
+            with self._holding([fold.args[0] for fold in sweep.folds], first_row, rows):
+                for block, first, only in [(single, ALWAYS, ALWAYS)] if single else self._blocks(width):
+                    results = self._fold_block(sweep, first_row, width, block)
+                    self.accumulate(sweep, results, span(first_row, rows), first, only)
+
+    @contextmanager
+    def _holding(self, terms: list[Value], first_row: Expr, rows: int) -> Iterator[None]:
+        """Keep what `terms` need of these rows in registers. LLVM would load it at every step."""
+        for value in self.per_output_inputs(terms):
+            self.held[value] = own = self.nest.registers("held", value.dtype, rows)
+            for row in range(rows):
+                self.nest.add(tirx.BufferStore(own, self.stored[value][first_row + row], [index(row)]))
+        yield
+        self.held.clear()
+
+    def _single_block(self, width: int) -> Block | None:
+        """The whole row, if it is known to be one block."""
+        return None
+
+    def _blocks(self, width: int) -> Iterator[tuple[Block, Expr, Expr]]:
+        """Inside loops over the blocks: the block, whether it is the first, and the only one.
+
+        A block is as many planes, or as much of one, as a lane can add without drift.
+        """
+        let, reach = self.nest.let, CHAIN * width
         planes = let("planes", tirx.max(1, tirx.truncdiv(CHAIN, ceil_div(self.length, width))))
         only = let("only", tirx.all(self.planes <= planes, self.length <= reach))
-        stacks = let("stacks", ceil_div(self.planes, planes))
-        with self.nest.loop("group", ceil_div(self.outputs, rows)) as group:
-            first_row, true = group * rows, tirx.const(True, "bool")
-            if sample:
-                results = self._fold_block(sweep, first_row, width, sample)
-                self.accumulate(sweep, results, span(first_row, rows), true, true)
-                return
-            with (
-                self.nest.loop("stack", stacks) as stack,
-                self.nest.loop("stretch", ceil_div(self.length, reach)) as stretch,
-            ):
-                count = let("count", tirx.min(reach, self.length - stretch * reach))
-                block = Block(
-                    plane=stack * planes,
-                    planes=let("stacked", tirx.min(planes, self.planes - stack * planes)),
-                    plane_step=1,
-                    position=stretch * reach,
-                    vectors=let("vectors", tirx.truncdiv(count, width)),
-                    vector_step=width,
-                    rest=let("rest", tirx.truncmod(count, width)),
-                )
-                results = self._fold_block(sweep, first_row, width, block)
-                self.accumulate(sweep, results, span(first_row, rows), stack + stretch < 1, only)
+        with (
+            self.nest.loop("stack", ceil_div(self.planes, planes)) as stack,
+            self.nest.loop("stretch", ceil_div(self.length, reach)) as stretch,
+        ):
+            count = let("count", tirx.min(reach, self.length - stretch * reach))
+            block = Block(
+                plane=stack * planes,
+                planes=let("stacked", tirx.min(planes, self.planes - stack * planes)),
+                plane_step=1,
+                position=stretch * reach,
+                vectors=let("vectors", tirx.truncdiv(count, width)),
+                vector_step=width,
+                rest=let("rest", tirx.truncmod(count, width)),
+            )
+            yield block, stack + stretch < 1, only
 
     def _sample(self) -> Block:
         """Up to four vectors from each of up to four planes."""
@@ -89,10 +107,11 @@ class Rows(Tile):
 
         def folded(row: Expr) -> Expr:
             at = Place(
-                tirx.min(first_row + row, self.outputs - 1),  # A last, short group repeats a row.
+                first_row + row,
                 block.plane + plane.var * block.plane_step,
                 block.position + step.var * block.vector_step,
                 lane.var,
+                held=row,
             )
             terms = [
                 tirx.Select(lane.var.astype("int32") < valid, self.express(fold.args[0], at), neutral(*typed))
@@ -136,5 +155,20 @@ class Rows(Tile):
         ]
 
     def map(self, name: str, value: Value) -> None:
-        with self.nest.loop("row", self.outputs) as row, self.nest.loop("plane", self.planes) as plane:
+        with (
+            self.nest.loop("row", self.outputs) as row,
+            self._holding([value], row, 1),
+            self.nest.loop("plane", self.planes) as plane,
+        ):
             self.write_run(name, value, self.length, lambda start, lane: Place(row, plane, start, lane))
+
+
+class MediumRows(Rows):
+    """Rows of a few vectors, for which the loops over blocks would cost more than the data."""
+
+    has_planes = False
+
+    def _single_block(self, width: int) -> Block:
+        vectors = self.nest.let("vectors", tirx.truncdiv(self.length, width))
+        rest = self.nest.let("rest", self.length - vectors * width)
+        return Block(0, self.planes, 0, 0, vectors, width, rest)

@@ -18,6 +18,7 @@ from .tile import Place
 
 
 class ShortRows(Columns):
+    has_planes = False
     capacity = SHORT_CAPACITY
 
     def run(self) -> None:

@@ -13,16 +13,19 @@ from tvm import s_tir, tirx
 
 from ..compiler.expressions import Expr, combine, express, index, reducer
 from ..compiler.memory import Memory, Prefetch, lane_mask
-from ..compiler.nest import Buffer, Nest, address_of, cursor
+from ..compiler.nest import Buffer, ROLLED, kept_rolled, Nest, address_of, cursor
 from ..compiler.stages import elementwise, merge_lanes, span
 from ..compiler.temporaries import without_variables
 from ..cpu import Cpu
 from ..dtypes import ITEMSIZE, stored_as
-from ..kernel import KEPT, OUTER_AXES, POSITION, RANK, TILE_CAPACITY, Decisions, Geometry, Kernel
+from ..kernel import KEPT, LENGTH, PLANES, OUTER_AXES, POSITION, RANK, TILE_CAPACITY, Decisions, Geometry, Kernel
 from ..maths.declare import Role
 from ..maths.program import Pass
 from ..maths.values import Level, Value, const, walk, where
-from .space import FAR, NEAR, lanes_of
+from .space import FAR, MOST_ROWS, NEAR, lanes_of
+
+
+ALWAYS = tirx.const(True, "bool")
 
 
 class Place(NamedTuple):
@@ -32,6 +35,7 @@ class Place(NamedTuple):
     plane: Expr = 0
     position: Expr = 0
     lane: Expr = 0
+    held: Expr = 0  # which of the outputs whose values are held in registers
 
 
 def ceil_div(a: Expr, b: Expr) -> Expr:
@@ -45,15 +49,17 @@ def fold_types(sweep: Pass) -> tuple[tuple[str, str], ...]:
 class Tile(ABC):
     across_outputs: bool
     """Whether a vector's lanes hold different outputs, rather than parts of one."""
+    has_planes = True
     capacity = TILE_CAPACITY
 
     def __init__(self, kernel: Kernel, decisions: Decisions, cpu: Cpu) -> None:
         self.kernel, self.program, self.decisions = kernel, kernel.program, decisions
         self.lanes = lanes_of(self.program, cpu)
         self.masks_are_free = "avx512bw" in cpu.flags
-        self.nest, self.memory = Nest(), Memory()
+        self.nest, self.memory = Nest(), Memory(lead=self.program.arrays[0].name)
         self.roles = {operand.name: operand.role for operand in self.program.arrays}
         self.stored: dict[Value, Buffer] = {}
+        self.held: dict[Value, Buffer] = {}
         self.sampled: Expr = None
 
     @abstractmethod
@@ -77,8 +83,8 @@ class Tile(ABC):
             with self.nest.scope() as body:
                 self._enter(tile, tiles, addresses)
                 self.run()
-            self.nest.add(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "tile", tirx.SeqStmt(body))))
-        helpers = tvm.ir.StringImm("\n".join(self.memory.helpers.values()))
+            self.nest.add(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "tile", kept_rolled(tirx.SeqStmt(body)))))
+        helpers = tvm.ir.StringImm("\n".join([ROLLED, *self.memory.helpers.values()]))
         body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, without_variables(self.nest.body()))
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
         function = tirx.PrimFunc([geometry, *addresses.values(), *self.scalars.values()], root)
@@ -102,9 +108,8 @@ class Tile(ABC):
         self.shape = take(RANK)
         self.geometry = Geometry._make((self.shape, *take(fields), ()))
         self.strides = {name: take(RANK) for name in names}
-        self.planes, self.length = self.shape[KEPT + 1 :]
-        if self.kernel.length:
-            self.planes, self.length = index(1), index(self.kernel.length)
+        self.planes = self.shape[PLANES] if self.has_planes else index(1)
+        self.length = index(self.kernel.length) if self.kernel.length else self.shape[LENGTH]
 
     def _enter(self, tile: Expr, tiles: Expr, addresses: dict[str, Expr]) -> None:
         """Point every array at the tile's first element."""
@@ -122,8 +127,6 @@ class Tile(ABC):
         for name, role, dtype in self.program.arrays:
             start = addresses[name] + offset(name) * ITEMSIZE[dtype]
             self.memory.arrays[name] = self.nest.at_address(name, stored_as(dtype), start)
-            if role is Role.ELEMENT:
-                self.memory.prefetched.add(name)
 
     def run(self) -> None:
         for sweep in self.program.passes:
@@ -152,12 +155,13 @@ class Tile(ABC):
                 self.map(name, value)
 
     def tile_array(self, dtype: str) -> Buffer:
-        return self.nest.stack_array("per_output", dtype, self.capacity)
+        return self.nest.stack_array("per_output", dtype, self.capacity, margin=MOST_ROWS)
 
     def offset(self, name: str, at: Place) -> Expr:
         """Where `at`, less its lane, lies in an array."""
         kept, planes, length = self.strides[name][KEPT:]
-        if self.roles.get(name) is Role.ELEMENT:
+        role = self.roles.get(name)
+        if role is Role.ELEMENT or (role is Role.PARAMETER and not self.kernel.spread):
             kept, length = (1, length) if self.across_outputs else (kept, 1)
         return at.output * kept + at.plane * planes + at.position * length
 
@@ -170,6 +174,8 @@ class Tile(ABC):
         output = at.output + (at.lane if per_output else 0)
 
         def leaf(value: Value) -> Expr | None:
+            if value in self.held:
+                return self.held[value][at.held]
             if value in self.stored:
                 return self.stored[value][output]
             if value.op == "operand":
@@ -190,10 +196,13 @@ class Tile(ABC):
 
         return express(root, leaf)
 
+    def per_output_inputs(self, terms: Iterable[Value]) -> list[Value]:
+        below = walk(terms, stop=lambda value: value.level < Level.ELEMENT)
+        return [value for value in below if value.level is Level.OUTPUT]
+
     def _prepare(self, terms: Iterable[Value]) -> None:
         """Compute, once per output, what `terms` would otherwise compute once per element."""
-        below = walk(terms, stop=lambda value: value.level < Level.ELEMENT)
-        needed = [value for value in below if value.level is Level.OUTPUT and value not in self.stored]
+        needed = [value for value in self.per_output_inputs(terms) if value not in self.stored]
         arrays = {value: self.tile_array(value.dtype) for value in needed}
         self._per_output(arrays)
         self.stored |= arrays
@@ -269,14 +278,18 @@ class Tile(ABC):
                 if carry is not home:
                     nest.add(tirx.BufferStore(home, typed(merged, home), [at]))
 
-    def prefetch_in(self, sweep: Pass | None) -> Prefetch | None:
-        """Near prefetches go in the first pass; far ones in the last, while memory is idle."""
+    def prefetch_in(self, sweep: Pass | None) -> list[Prefetch]:
+        """Near prefetches go in the first pass. Far ones go in the last, while memory is idle."""
         choice, sweeps = self.decisions["prefetch"], self.program.sweeps or [None]
-        if choice == NEAR and sweep is sweeps[0]:
-            return Prefetch(self.geometry.ahead, 3)
-        if choice == FAR and sweep is sweeps[-1]:
-            return Prefetch(self.geometry.ahead, 2)
-        return None
+        prefetches = []
+        for name, role, _ in self.program.inputs:
+            if role is Role.ELEMENT and sweep is {NEAR: sweeps[0], FAR: sweeps[-1]}.get(choice, ()):
+                prefetches.append(Prefetch(name, self.geometry.ahead, 3 if choice == NEAR else 2))
+        if self.decisions["claim"] and not self.decisions["stream"] and sweep is sweeps[-1]:
+            ahead = 0 if sweep else self.geometry.ahead
+            written = (each.name for each in self.program.results if each.role is Role.ELEMENT)
+            prefetches += [Prefetch(name, ahead, 3, write=True) for name in written]
+        return prefetches
 
     def write_run(self, name: str, value: Value, count: Expr, at: Callable[[Expr, Expr], Place]) -> None:
         """Write `count` consecutive elements; `at` places the lanes of a vector of them."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .calls.dispatch import run
 from .maths.norms import order_name
 
+_named = tuple.__new__  # A named tuple's own constructor is a Python function.
 Axis = int | tuple[int, ...] | None
 
 
@@ -139,15 +140,15 @@ class BatchNormStats(NamedTuple):
 
 def minmax(x: Any, axis: Axis = None, *, keepdims: bool = False) -> MinMax:
     """`min` and `max` in one trip through memory."""
-    return MinMax(*run("minmax", ("along", axis, keepdims, type(axis)), x))
+    return _named(MinMax, run("minmax", ("along", axis, keepdims, type(axis)), x))
 
 
 def mean_var(x: Any, axis: Axis = None, *, correction: float = 0, ddof: float | None = None, keepdims: bool = False) -> MeanVar:
     """`mean` and `var` in one trip through memory."""
     form = ("along", axis, keepdims, type(axis))
-    return MeanVar(*run("mean_var", form, x, _correction(correction, ddof)))
+    return _named(MeanVar, run("mean_var", form, x, _correction(correction, ddof)))
 
 
 def batch_norm_stats(x: Any, *, channel_axis: int = 1) -> BatchNormStats:
     """Each channel's mean and `sum((x - mean)**2)`; float32 for half input."""
-    return BatchNormStats(*run("batch_norm_stats", ("channels", channel_axis, 0, type(channel_axis)), x))
+    return _named(BatchNormStats, run("batch_norm_stats", ("channels", channel_axis, 0, type(channel_axis)), x))

@@ -74,13 +74,15 @@ def run(
     layout = (x.dtype, x.shape, x.strides) if type(x) is _ndarray else _layout(x)
     call = None
     if layout:
+        key: tuple[Hashable, ...] = (op, form, layout)
+        for each in parameters:
+            key += ((each.dtype, each.shape, each.strides) if type(each) is _ndarray else _layout(each),)
+        if out is not None:
+            key += (_layout(out),)
         try:
-            if parameters or out is not None:
-                call = _calls.get((op, form, layout, *map(_layout, parameters), _layout(out)))
-            else:
-                call = _calls.get((op, form, layout))
+            call = _calls.get(key)
         except TypeError:  # An axis that cannot be hashed gets its error below.
-            pass
+            call = None
     if call is None:
         return _unusual(op, form, x, scalars, out, parameters)
     return call(x, parameters, scalars, out)
@@ -100,7 +102,7 @@ def _unusual(op: str, form: Form, x: Any, scalars: tuple[float, ...], out: Any, 
     names = [each.name for each in step_for(op, dtype_of(x)).program.inputs[1:]]
     parameters = [None if each is None else plain(each, name) for each, name in zip(parameters, names)]
     target = None if out is None else destination(out, "out")
-    layouts = [_layout(each) for each in ((x, *parameters, target) if parameters or out is not None else (x,))]
+    layouts = [_layout(each) for each in (x, *parameters, *[target] * (out is not None))]
     try:
         key: Hashable = (op, form, *layouts) if None not in layouts else None
         call = _calls.get(key)

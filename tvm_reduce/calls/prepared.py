@@ -1,7 +1,8 @@
 """A call that has been checked and laid out once, and can be repeated on arrays of that layout."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..maths.declare import OPS, Role
 from ..planning.pieces import PIECE_BYTES, Array, Job, memory_order, plan_or_none
 from ..planning.planner import Step
 from ..planning.plans import Plan
-from ..runtime.addresses import array_address
+from ..runtime.addresses import FIRST_FIELDS, array_address
 from ..runtime.settings import current
 from .arrays import KINDS, NUMPY, dtype_of, view_of
 from .empty import results_of_nothing
@@ -22,6 +23,7 @@ from .forms import Form, bind
 _WITHOUT_NAN = {"sum": "exact_sum", "nansum": "exact_sum"} | {
     f"nan{name}": name for name in ("mean", "var", "std", "max", "min")
 }
+_empty = np.empty
 _ONES = ("weight", "scale", "running_var")
 
 
@@ -59,7 +61,6 @@ class Prepared:
             for _, role, dtype in program.results
         ]
         self.allocators = [self.kind.allocator(each, each.dtype.name) for each in self.templates]
-        self.unwraps = [self.kind is NUMPY and not each.ndim for each in self.templates]
 
     def _constant(self, name: str, role: Role, dtype: str) -> Array:
         """Stands in for a parameter that was left out."""
@@ -91,35 +92,35 @@ class Prepared:
             for result, value in zip(results, results_of_nothing(self.step.op, scalars)):
                 result[...] = value
 
-    def _addresses(self, parameters: Sequence[Any]) -> Callable[[Sequence[Any]], list[int]]:
+    def _addresses(self, parameters: Sequence[Any]) -> Callable[[Sequence[Any]], Iterable[int]]:
         readers = [
             KINDS[type(given)].address if default is None else lambda _, own=default: array_address(own)
             for given, default in zip(parameters, self.defaults)
         ]
-        if len(readers) == 2:  # The usual case, in half the time.
-            first, second = readers
-            return lambda given: [first(given[0]), second(given[1])]
-        return lambda given: [read(each) for read, each in zip(readers, given)]
+        if len(set(readers)) == 1:
+            return partial(map, readers[0])
+        return partial(map, operator.call, readers)
 
     def allocating(self, x: Any, parameters: Sequence[Any]) -> Callable[..., Any]:
-        """The call for when there is no `out`."""
-        plan, address = self.plan(x, parameters), self.kind.address
-        launch, addresses = plan.run if plan else None, self._addresses(parameters)
-        allocators, unwraps = self.allocators, self.unwraps
+        """The call for when there is no `out`. Small calls spend most of their time in here."""
+        plan, address, addresses = self.plan(x, parameters), self.kind.address, self._addresses(parameters)
+        allocators, first = self.allocators, self.templates[0]
+        unwrap = self.kind is NUMPY and not first.ndim
 
-        def general(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
+        def in_pieces(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
             results = [allocate(x) for allocate in allocators]
-            if launch:
-                launch(address(x), *addresses(parameters), *map(address, results), *scalars)
-            else:
-                self.fill(x, parameters, [view_of(result) for result in results], scalars)
-            if True in unwraps:
-                results = [result[()] if unwrap else result for result, unwrap in zip(results, unwraps)]
-            return tuple(results) if len(results) > 1 else results[0]
+            self.fill(x, parameters, [view_of(result) for result in results], scalars)
+            results = [result[()] for result in results] if unwrap else results
+            return results if len(results) > 1 else results[0]
 
-        if not launch or len(allocators) > 1:
-            return general
-        (allocate,), (unwrap,) = allocators, unwraps
+        if not plan:
+            return in_pieces
+        launch, allocate, shape, dtype = plan.run, allocators[0], first.shape, first.dtype
+
+        def several(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
+            results = [allocate(x) for allocate in allocators]
+            launch(address(x), *addresses(parameters), *map(address, results), *scalars)
+            return [result[()] for result in results] if unwrap else results
 
         def single(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
             result = allocate(x)
@@ -129,7 +130,14 @@ class Prepared:
                 launch(address(x), address(result), *scalars)
             return result[()] if unwrap else result
 
-        return single
+        def inlined(x: Any, _parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
+            result = _empty(shape, dtype)
+            launch(FIRST_FIELDS[id(x) >> 3], FIRST_FIELDS[id(result) >> 3], *scalars)
+            return result[()] if unwrap else result
+
+        if len(allocators) > 1:
+            return several
+        return inlined if self.kind is NUMPY and first.flags.c_contiguous and not parameters else single
 
     def writing(self, x: Any, parameters: Sequence[Any], out: Any) -> Callable[..., Any]:
         """The call that fills `out`."""

@@ -28,7 +28,7 @@ def llvm_target(cpu: Cpu) -> tvm.target.Target:
     """Exactly `cpu`'s features: a hypervisor may hide some that the model name implies."""
     model = codegen.llvm_get_system_cpu() if cpu.is_host else cpu.name
     absent = [f"-{feature}" for flag, feature in FEATURES.items() if flag not in cpu.flags]
-    return tvm.target.Target({"kind": "llvm", "mcpu": model, "mattr": absent, "opt-level": 1})
+    return tvm.target.Target({"kind": "llvm", "mcpu": model, "mattr": absent, "opt-level": 2})
 
 
 def compile_kernel(kernel: Kernel, decisions: Decisions, cpu: Cpu) -> Any:

@@ -1,6 +1,6 @@
 """How vectors move between registers and the caller's arrays: masked, prefetched or streamed."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,8 +16,12 @@ _LLVM_TYPES = {"float16": "half", "float32": "float", "float64": "double"}
 
 
 class Prefetch(NamedTuple):
-    ahead: Expr  # in elements
+    """Goes with each load of the leading array, `ahead` elements further on in `array`."""
+
+    array: str
+    ahead: Expr
     locality: int  # 3 is the first-level cache, 2 the second
+    write: bool = False
 
 
 def lane_mask(valid: Expr, lanes: int) -> Expr:
@@ -30,7 +34,7 @@ class Memory:
     """The caller's arrays. Only a mask keeps a vector from reaching past their ends."""
 
     arrays: dict[str, Buffer] = field(default_factory=dict)
-    prefetched: set[str] = field(default_factory=set)
+    lead: str = "x"
     helpers: dict[str, str] = field(default_factory=dict)
     """LLVM functions, inlined later, for the two instructions that TVM cannot express."""
 
@@ -61,12 +65,12 @@ class Memory:
             ret i32 0 }}"""
         return tirx.Evaluate(tirx.call_extern("int32", name, address_of(buffer, ramp.base), value))
 
-    def _prefetching(self, load: Expr, buffer: Buffer, ramp: Expr, prefetch: Prefetch) -> Expr:
-        name = f"prefetch{prefetch.locality}"
+    def _prefetching(self, load: Expr, ramp: Expr, prefetch: Prefetch) -> Expr:
+        buffer, name = self.arrays[prefetch.array], f"prefetch{prefetch.locality}{int(prefetch.write)}"
         self.helpers["llvm.prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
         self.helpers[name] = f"""define i32 @{name}(i64 %address) {{
-            %from = inttoptr i64 %address to ptr
-            call void @llvm.prefetch.p0(ptr %from, i32 0, i32 {prefetch.locality}, i32 1)
+            %at = inttoptr i64 %address to ptr
+            call void @llvm.prefetch.p0(ptr %at, i32 {int(prefetch.write)}, i32 {prefetch.locality}, i32 1)
             ret i32 0 }}"""
         for lane in range(0, int(ramp.lanes), CACHE_LINE // ITEMSIZE[str(buffer.ty.dtype)]):
             address = address_of(buffer, ramp.base + prefetch.ahead + lane)
@@ -77,21 +81,21 @@ class Memory:
         self,
         stage: Stmt,
         valid: Expr | None,
-        prefetch: Prefetch | None = None,
+        prefetches: Sequence[Prefetch] = (),
         stream: bool = False,
     ) -> Stmt:
         """Rewrite a vectorised stage to touch only `valid` lanes of the caller's arrays."""
-        asked: list[Expr] = []
+        seen: list[Expr] = []
 
         def on_load(load: Expr) -> Expr:
             name, ramp = self._name_of(load.source), load.indices[0]
             if name is None or not isinstance(ramp, tirx.Ramp):
                 return load
             result = self.load(load.source, ramp, valid)
-            same: Callable[[Expr], bool] = lambda other: tvm_ffi.structural_equal(load, other)
-            if prefetch and name in self.prefetched and not any(map(same, asked)):
-                asked.append(load)
-                return self._prefetching(result, load.source, ramp, prefetch)
+            if name == self.lead and not any(tvm_ffi.structural_equal(load, each) for each in seen):
+                seen.append(load)
+                for prefetch in prefetches:
+                    result = self._prefetching(result, ramp, prefetch)
             return result
 
         def on_store(store: Stmt) -> Stmt:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ..dtypes import ITEMSIZE
@@ -94,8 +95,28 @@ class Nest:
         self.add(allocate(buffer))
         return buffer
 
-    def stack_array(self, name: str, dtype: str, size: int) -> Buffer:
-        """An array that starts on a cache line. TVM aligns its own to 16 bytes at most."""
-        space = self.registers(f"{name}_space", "uint8", size * ITEMSIZE[dtype] + CACHE_LINE)
-        start = address_of(space, index(CACHE_LINE - 1)) & index(-CACHE_LINE)
+    def stack_array(self, name: str, dtype: str, size: int, margin: int = 0) -> Buffer:
+        """An array on a cache line, with `margin` elements before it. TVM aligns to 16 at most."""
+        space = self.registers(f"{name}_space", "uint8", (margin + size) * ITEMSIZE[dtype] + CACHE_LINE)
+        start = address_of(space, index(margin * ITEMSIZE[dtype] + CACHE_LINE - 1)) & index(-CACHE_LINE)
         return self.at_address(name, dtype, start)
+
+
+ROLLED = """define i32 @rolled() {
+    call void asm "", ""() noduplicate nounwind memory(inaccessiblemem: readwrite)
+    ret i32 0 }"""
+
+
+def kept_rolled(body: Stmt) -> Stmt:
+    """Keep LLVM from unrolling loops of unknown length, by a no-op that it may not duplicate.
+
+    The schedules unroll where that pays. LLVM's way doubles the cost of a short row.
+    """
+
+    def on_loop(loop: Stmt) -> Stmt:
+        if isinstance(loop.extent, tirx.IntImm):
+            return loop
+        marked = tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("int32", "rolled")), loop.body])
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, marked)
+
+    return tvm_ffi.structural_map(body, (tirx.For, on_loop))

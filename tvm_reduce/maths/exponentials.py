@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .declare import Element, IndexPerOutput, statistic
 from .elementary import exp, log1p, real
 from .sums import Scaled, merge_scaled, scaled_sum
-from .values import ORIGIN, POSITION, Value, count, fold, identity, total, where
+from .values import ORIGIN, POSITION, Value, count, fold, negative_zero, unless, total, where
 
 
 class Exponentials(NamedTuple):
@@ -39,8 +39,8 @@ class Excess(NamedTuple):
 
 def _rest(x: Value, extra: Value | None, top: Value, when: Value | None = None) -> Value:
     tied, term = x.equals(top), exp(x - top)
-    others = where(tied, 0, term) if extra is None else where(tied, extra, term * (1 + extra))
-    return total(others, when) + (count(tied, when) - 1)
+    others = unless(tied, term) if extra is None else where(tied, extra, term * (1 + extra))
+    return total(others, when) + (total(where(tied, x.bits.like(1), 0), when) - 1)
 
 
 def _merge_excess(parts: Excess) -> Excess:
@@ -51,7 +51,12 @@ def _merge_excess(parts: Excess) -> Excess:
 def _excess(x: Element) -> Excess:
     x = real(x)
     top = fold("max", x)
-    rest = _rest(x, None, top)
+    return Excess(top, _rest(x, None, top))
+
+
+def _careful_excess(x: Element) -> Excess:
+    x = real(x)
+    top, rest = _excess(x)
     if x.dtype == "float32":
         # top + log(sum) may cancel, as it does for log-probabilities. Then float32 will not do.
         doubt = (top < 0) & (top > -45) & (top + log1p(rest) < 0.25)
@@ -60,6 +65,7 @@ def _excess(x: Element) -> Excess:
 
 
 EXCESS = statistic("excess", _excess, _merge_excess, "exp")
+CAREFUL_EXCESS = statistic("careful_excess", _careful_excess, _merge_excess, "exp")
 
 
 class Target(NamedTuple):
@@ -72,10 +78,9 @@ class Target(NamedTuple):
 
 def _target(x: Element, target: IndexPerOutput) -> Target:
     x = real(x)
-    top = fold("max", x)
     # Picking by comparison reads nothing by index, whatever the target holds.
     place = (target - ORIGIN).at_least(-1).at_most(2**31 - 1).astype("int32")
-    return Target(top, _rest(x, None, top), fold("max", where(POSITION.equals(place), x, -math.inf)))
+    return Target(*_excess(x), fold("max", where(POSITION.equals(place), x, -math.inf)))
 
 
 def _merge_targets(parts: Target) -> Target:
@@ -95,7 +100,7 @@ class Tally(NamedTuple):
 
 
 def _tally(x: Element) -> Tally:
-    ignored = x.bits.equals(identity("max", x.bits.dtype))  # The bits of -0.
+    ignored = x.bits.equals(negative_zero(x).bits)
     return Tally(*scaled_sum(x, tame=False), count(~ignored), count(x < 0))
 
 

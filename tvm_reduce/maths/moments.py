@@ -70,8 +70,7 @@ def _moments(x: Value, skip_nan: bool) -> Moments:
 
     unit, base, drift, scaled = x.like(1), pivot, first, x
     if not is_tame(x):
-        unit = unit_for(fold("max", abs(x)), 0.25)
-        far = ~unit.equals(1)
+        unit, far = unit_for(fold("max", abs(x)), 0.25)
         base, scaled = pivot * reciprocal_of_power(unit), x * reciprocal_of_power(unit)
         drift = where(far, total(present(scaled - base), when=far), first)
         doubt = doubt | far

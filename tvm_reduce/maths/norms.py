@@ -35,8 +35,7 @@ def power_sum(x: Value, power: int) -> Scaled:
     plain = total(term(x))
     if is_tame(x):
         return Scaled(x.like(1), plain)
-    unit = unit_for(fold("max", abs(x)), 0.6 / power)
-    far = ~unit.equals(1)
+    unit, far = unit_for(fold("max", abs(x)), 0.6 / power)
     return Scaled(unit, where(far, total(term(x * reciprocal_of_power(unit)), when=far), plain))
 
 
@@ -68,7 +67,7 @@ def _least(x: Element) -> Plain:
 
 
 def _as_root(state: Plain) -> Root:
-    unit = unit_for(state.value, 0.5)
+    unit, _ = unit_for(state.value, 0.5)
     return unit, state.value * reciprocal_of_power(unit)
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from .declare import Element, IndexPerOutput, Integer, Parameter, PerOutput, Scalar, op
 from .elementary import exp, log, log1p, power_of_two_below, real, reciprocal_of_power
-from .exponentials import EXCESS, EXPONENTIALS, TALLY, TARGET, Excess, Exponentials, Tally, Target
+from .exponentials import CAREFUL_EXCESS, EXCESS, EXPONENTIALS, TALLY, TARGET, Excess, Exponentials, Tally, Target
 from .extremes import EXTREME, EXTREME_PRESENT, LOCATED, RANGE
 from .moments import MOMENTS, PRESENT_MOMENTS, Moments
 from .norms import NORMS, SQUARES, Norm
 from .sums import INTEGER_SUM, PRESENT_SUM, PRODUCT, REAL_SUM, Plain, Present, Scaled
-from .values import SIZE, Value, fma, sqrt, where
+from .values import SIZE, Value, negative_zero, fma, sqrt, where
 
 
 @op(REAL_SUM)
@@ -87,14 +87,14 @@ for _order, _norm in NORMS.items():
     _declare_norm(_order, _norm)
 
 
-@op(EXCESS)
+@op(CAREFUL_EXCESS)
 def logsumexp(state: Excess) -> Value:
     return state.top.like(log1p(state.rest) + state.top)
 
 
-@op(EXPONENTIALS, family="softmax")
-def log_softmax(state: Exponentials, x: Element) -> Value:
-    return (real(x) - state.top) - log(state.total)
+@op(EXCESS, family="softmax")
+def log_softmax(state: Excess, x: Element) -> Value:
+    return (real(x) - state.top) - where(state.top < math.inf, log1p(state.rest), math.nan)
 
 
 @op(EXPONENTIALS, family="softmax")
@@ -102,7 +102,7 @@ def softmax(state: Exponentials, x: Element) -> Value:
     return exp(real(x) - state.top) * (1 / state.total)
 
 
-def _loss(state: Target, target: Value, ignore_index: Value, ignored: float) -> Value:
+def _loss(state: Target, target: Value, ignore_index: Value, ignored: Value | float) -> Value:
     """A loss is never negative, so -1 can mark a target that is out of range."""
     loss = (state.top - state.picked) + log1p(state.rest)
     loss = where((target < 0) | ~(target < SIZE), -1, loss)
@@ -117,7 +117,7 @@ def cross_entropy(state: Target, target: IndexPerOutput, ignore_index: Integer) 
 @op(TARGET, wide=True)
 def marked_losses(state: Target, target: IndexPerOutput, ignore_index: Integer) -> Value:
     """The input of a `Tally`: -0 marks the targets that are ignored."""
-    return _loss(state, target, ignore_index, -0.0)
+    return _loss(state, target, ignore_index, negative_zero(state.top))
 
 
 @op(TALLY)

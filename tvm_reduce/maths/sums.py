@@ -7,7 +7,7 @@ import numpy as np
 from ..dtypes import ITEMSIZE
 from .declare import Element, statistic
 from .elementary import power_of_two_below, real, reciprocal_of_power
-from .values import Value, count, fold, isnan, total, where
+from .values import Value, count, fold, isnan, total, unless, where
 
 
 def is_tame(x: Value) -> bool:
@@ -15,11 +15,14 @@ def is_tame(x: Value) -> bool:
     return x.op == "cast"
 
 
-def unit_for(peak: Value, reach: float) -> Value:
-    """A power of two that brings `peak` near 1; just 1 within `reach` of the exponent range."""
+def unit_for(peak: Value, reach: float) -> tuple[Value, Value]:
+    """A power of two that brings `peak` near 1, and whether that is needed.
+
+    Within `reach`, a share of the exponent range, it is not, and the unit is 1.
+    """
     limit = 2.0 ** int(np.finfo(peak.dtype).maxexp * reach)
     far = (peak > limit) | ((peak < 1 / limit) & (peak > 0))
-    return where(far, power_of_two_below(peak), 1)
+    return where(far, power_of_two_below(peak), 1), far
 
 
 def common_unit(unit: Value, blank: Value) -> tuple[Value, Value]:
@@ -71,7 +74,7 @@ class Present(NamedTuple):
 
 
 def _present_sum(x: Element) -> Present:
-    return Present(*scaled_sum(where(isnan(x), 0, x), is_tame(x)), count(~isnan(x)))
+    return Present(*scaled_sum(unless(isnan(x), x), is_tame(x)), count(~isnan(x)))
 
 
 def _merge_present(parts: Present) -> Present:

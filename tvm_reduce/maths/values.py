@@ -126,6 +126,16 @@ def identity(kind: str, dtype: str) -> float:
     return int(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max)
 
 
+def negative_zero(like: Value) -> Value:
+    """Made from its bits, as TVM drops the sign of a constant zero."""
+    return like.bits.like(identity("max", like.bits.dtype)).view(like.dtype)
+
+
+def unless(condition: Value, term: Value) -> Value:
+    """A term of a sum that is left out where `condition` holds. With -0, that is a masked add."""
+    return where(condition, negative_zero(term), term)
+
+
 def fold(
     kind: str,
     term: Value,

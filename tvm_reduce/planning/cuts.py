@@ -47,7 +47,7 @@ class Sizing(NamedTuple):
     @property
     def group(self) -> int:
         """Outputs that are computed together."""
-        if self.frame.pattern in ("rows", "long_rows"):
+        if self.frame.pattern in ("medium_rows", "rows", "long_rows"):
             return self.decisions["rows"]
         return self.lanes * self.decisions["vectors"]
 
@@ -85,7 +85,8 @@ class Sizing(NamedTuple):
             return False
         above, middle, inner = self.box.axes[-3:]
         adjacent = not middle.reduced and middle.continues(inner, named(self.program, Role.ELEMENT))
-        return adjacent and above.reduced and above.size >= 32 and inner.size < 2 * self.lanes
+        short = inner.size < 2 * self.lanes or inner.size < min(16 * self.lanes, above.size // 4)
+        return adjacent and above.reduced and above.size >= 32 and short
 
     def fold(self) -> int:
         """How many narrow rows to take as one."""

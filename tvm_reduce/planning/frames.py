@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..kernel import OUTER_AXES
 from ..maths.declare import Role
 from ..maths.program import Program
-from ..schedules.space import LONGEST_SHORT_ROW
+from ..schedules.space import CHAIN, LONGEST_SHORT_ROW, MOST_ROWS
 from .boxes import UNIT, Axis, Box
 
 LONG_ROW = 2048
@@ -83,6 +83,8 @@ def fit(box: Box, program: Program, lanes: int) -> Frame:
         and not any(kept.stride(name) for name in parameters)
     ):
         pattern, spread = "short_rows", bool(parameters)
+    elif planes is UNIT and kept.size >= MOST_ROWS and length.size <= CHAIN // 2 * lanes:
+        pattern = "medium_rows"
     else:
-        pattern = "rows" if kept.size >= 4 and length.size < LONG_ROW else "long_rows"
+        pattern = "rows" if kept.size >= MOST_ROWS // 2 and length.size < LONG_ROW else "long_rows"
     return Frame(pattern, kept, planes, length, outer, reduced if program.passes else [], spread)

@@ -1,16 +1,17 @@
-"""Where a NumPy array's data starts."""
+"""Where a NumPy array's data starts.
+
+This is `PyArray_DATA`: the first field of an ndarray, and part of NumPy's stable ABI.
+`array.ctypes.data` and DLPack each cost more than a whole call on a small array, and DLPack
+refuses bfloat16.
+"""
 
 import ctypes
 from typing import Any
 
-_DATA_FIELD = object.__basicsize__
-_pointer_at = ctypes.c_int64.from_address
+_WORD = ctypes.c_int64 * 2**54
+FIRST_FIELDS = memoryview(_WORD.from_address(object.__basicsize__)).cast("B").cast("q").toreadonly()
+"""Entry `id(obj) >> 3` is the word that follows the header of `obj`."""
 
 
 def array_address(array: Any) -> int:
-    """`PyArray_DATA`: the first field of an ndarray, and part of NumPy's stable ABI.
-
-    `array.ctypes.data` and DLPack each cost more than a whole call on a small array, and
-    DLPack refuses bfloat16.
-    """
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    return FIRST_FIELDS[id(array) >> 3]
