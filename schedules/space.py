@@ -6,6 +6,7 @@ The planner needs them too, so this module does not import TVM.
 from ..cpu import Cpu
 from ..dtypes import ITEMSIZE
 from ..kernel import REVISION, Decisions, Task
+from ..maths.declare import OPS
 from ..maths.program import Program, trace
 from ..maths.values import Level
 
@@ -45,12 +46,17 @@ _SPACES: dict[str, Space] = {
     "narrow_columns": {"rows": (2, 1, 4), "vectors": (1,), "block": (CHAIN, 16), "tile": (64, 16, 32), "unroll": (1,)},
 }
 
+PATTERN_NAMES = ("short_rows", "medium_rows", "rows", "long_rows", "columns", "narrow_columns")
+SIZES = ("cache", "memory")
+
 
 def space(task: Task) -> Space:
     choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
     program = trace(FAMILIES[task.family], "float32")
     streams = program.maps and task.size == "memory" and task.pattern != "short_rows"
     choices["stream"] = (1, 0) if streams else (0,)
+    if task.size == "memory":
+        choices["prefetch"] = (FAR, NEAR, NONE) if task.pattern.endswith("columns") else (NEAR, FAR, NONE)
     idle = ([] if program.maps else ["unroll", "claim"]) + ([] if program.passes else ["rows", "vectors"])
     return choices | {name: choices[name][:1] for name in idle}
 
@@ -62,7 +68,7 @@ def permits(task: Task, decisions: Decisions) -> bool:
 def fingerprint(task: Task, call: str = "") -> str:
     """Identifies the kernel that a record was measured on: its schedule and its mathematics."""
     op, dtype = call.split()[:2] if call else (FAMILIES[task.family], "float32")
-    return f"{REVISION}-{trace(op, dtype).digest}"
+    return f"{REVISION}-{trace(op, dtype).digest}" if op in OPS else ""
 
 
 def defaults(task: Task) -> Decisions:

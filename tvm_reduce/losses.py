@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from .calls.arrays import dtype_of, is_recorded, is_tensor, plain, view_of
 from .calls.dispatch import run
 from .calls.forms import Form, bind
+from .maths.declare import Role
 from .dtypes import numpy_dtype, real_type
 
 MOST_LOSSES = 1 << 15
@@ -34,15 +36,18 @@ def cross_entropy(
     if reduction != "none" and reduction not in _TOTALS:
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
     ignore_index = operator.index(ignore_index)
-    if out is None and is_recorded(logits):
-        from .integrations import autograd
-
-        return autograd.cross_entropy(logits, target, axis, ignore_index, reduction)
-    if target is None or not hasattr(target, "shape"):
-        target = plain(target, "target")
-    if not hasattr(logits, "shape"):
-        logits = plain(logits, "logits")
     form, scalars = ("classes", axis, 0, type(axis)), (ignore_index,)
+    if is_tensor(logits):
+        if logits.dtype.itemsize == 2 and sys.modules["torch"].is_autocast_enabled("cpu"):
+            logits = logits.float()  # As PyTorch's own losses do.
+        if out is None and is_recorded(logits):
+            from .integrations import autograd
+
+            return autograd.run(f"{reduction}_of_losses", form, logits, scalars, (target,))
+    elif not hasattr(logits, "shape"):
+        logits = plain(logits, "logits")
+    if not hasattr(target, "shape"):
+        target = plain(target, "target")
     # The kernels mark a target that is out of range with a negative loss.
     if reduction == "none":
         result = run("cross_entropy", form, logits, scalars, None, (target,))
@@ -81,7 +86,7 @@ def _pieces(logits: Any, target: Any, most: int) -> Iterator[tuple[Any, Any]]:
 def _tally_in_pieces(form: Form, logits: Any, target: Any, scalars: tuple[int]) -> tuple[float, int, int]:
     logits, target = view_of(plain(logits, "logits")), view_of(plain(target, "target"))
     binding = bind(form, logits.shape)
-    binding.check({"target": target})
+    binding.check("target", Role.OUTPUT, target.shape)
     most, last = max(MOST_LOSSES, logits.size // 512), ("classes", -1, 0, int)
     tallies = [
         run("tally", _WHOLE, run("marked_losses", last, piece, scalars, None, (targets,)))

@@ -22,8 +22,8 @@ def _describe(site: Site) -> dict[str, Any]:
     entry: dict[str, Any] = {"op": site.prepared.step.op, "dtype": x.dtype.name, "shape": x.shape}
     if not x.flags.c_contiguous:
         entry["strides"] = [stride // x.itemsize for stride in x.strides]
-    entry["channel_axis" if form in ("channels", "groups") else "axis"] = np.asarray(axis).tolist()
-    if form == "groups":
+    entry["channel_axis" if form.endswith(("channels", "groups")) else "axis"] = np.asarray(axis).tolist()
+    if form.endswith("groups"):
         entry["num_groups"] = int(option)
     return entry if site.out is None else entry | {"out": True}
 

@@ -1,7 +1,6 @@
 """Reductions. Names and defaults follow NumPy 2 and the array API standard."""
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .calls.dispatch import run
@@ -23,9 +22,8 @@ def number(value: Any, name: str) -> float:
     return converted
 
 
-@lru_cache(maxsize=64)
 def norm_op(prefix: str, ord: float) -> tuple[str, float]:
-    order = number(ord, "ord")
+    order = ord if type(ord) is int else number(ord, "ord")
     return f"{prefix}_{order_name(order)}", order
 
 

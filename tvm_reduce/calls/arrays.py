@@ -61,7 +61,8 @@ def is_recorded(array: Any) -> bool:
 
 
 def is_lazy(value: Any) -> bool:
-    return type(value).__module__.partition(".")[0] == "dask"
+    dask = sys.modules.get("dask.array")
+    return dask is not None and isinstance(value, dask.Array)
 
 
 def plain(value: Any, name: str) -> Any:
@@ -70,6 +71,8 @@ def plain(value: Any, name: str) -> Any:
         from .tensors import plain_tensor
 
         value = plain_tensor(value, name)
+    elif is_lazy(value):
+        raise TypeError(f"{name} is a Dask array, which this call would have to compute whole")
     elif "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; use filled(nan) and a nan* function instead")
     elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):

@@ -1,32 +1,47 @@
 """How each kind of public function lines up its arrays and axes."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from ..maths.declare import Role
+
 Shape = tuple[int, ...]
 Form = tuple[str, Any, Any, type]
-"""A key of FORMS, the axis argument, one more option, and the axis's type: True is not axis 1."""
+"""A key of FORMS, perhaps after "across_", the axis argument, one more option, and the axis's type: True is not axis 1."""
 
 
 class Binding(NamedTuple):
     shape: Shape  # x's own, unless an axis is split
     axes: tuple[int, ...]  # the reduced ones
-    parameter_shape: Shape  # as users pass them
-    parameter_view: Shape  # as they broadcast against `shape`
-    result_shape: Shape  # of per-output results
+    result_shape: Shape  # of arrays with one number per output
+    parameter_axes: tuple[int, ...]
+    parameter_shape: Shape
 
-    @property
-    def output_view(self) -> Shape:
-        return _only(self.shape, self.axes, keep=False)
+    def shape_of(self, role: Role) -> Shape:
+        """The shape in which users pass a small array."""
+        return self.result_shape if role is Role.OUTPUT else self.parameter_shape
 
-    def check(self, parameters: Mapping[str, Any]) -> None:
-        for name, parameter in parameters.items():
-            if parameter is not None and tuple(parameter.shape) != self.parameter_shape:
-                raise ValueError(f"{name} must have shape {self.parameter_shape}, not {tuple(parameter.shape)}")
+    def view_of(self, role: Role) -> Shape:
+        """The shape in which an array broadcasts against `shape`."""
+        if role is Role.OUTPUT:
+            return _only(self.shape, self.axes, keep=False)
+        return self.shape if role is Role.ELEMENT else _only(self.shape, self.parameter_axes)
+
+    def check(self, name: str, role: Role, shape: Shape) -> None:
+        if role is not Role.ELEMENT and tuple(shape) != self.shape_of(role):
+            raise ValueError(f"{name} must have shape {self.shape_of(role)}, not {tuple(shape)}")
+
+    def across(self) -> "Binding":
+        """Outputs and parameters change places, as they do in the parameters' gradients."""
+
+        def others(axes: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(axis for axis in range(len(self.shape)) if axis not in axes)
+
+        return Binding(self.shape, others(self.parameter_axes), self.parameter_shape, others(self.axes), self.result_shape)
 
 
 def _only(shape: Shape, axes: tuple[int, ...], keep: bool = True) -> Shape:
@@ -57,20 +72,19 @@ def along(shape: Shape, axis: Any, keepdims: Any) -> Binding:
     axes = axes_of(axis, len(shape))
     kept = tuple(size for i, size in enumerate(shape) if i not in axes)
     result = _only(shape, axes, keep=False) if keepdims else kept
-    return Binding(shape, axes, tuple(shape[i] for i in axes), _only(shape, axes), result)
+    return Binding(shape, axes, result, axes, tuple(shape[i] for i in axes))
 
 
 def classes(shape: Shape, axis: Any, _: Any) -> Binding:
-    """Reduce one axis. The parameter has one entry per output."""
-    binding = along(shape, _one_axis(axis, len(shape), "axis"), False)
-    return binding._replace(parameter_shape=binding.result_shape, parameter_view=binding.output_view)
+    """Reduce exactly one axis."""
+    return along(shape, _one_axis(axis, len(shape), "axis"), False)
 
 
 def channels(shape: Shape, axis: Any, _: Any) -> Binding:
     """Reduce all but one axis. Parameters have one entry per channel."""
     channel = _one_axis(axis, len(shape), "channel_axis")
     axes = tuple(i for i in range(len(shape)) if i != channel)
-    return Binding(shape, axes, (shape[channel],), _only(shape, (channel,)), (shape[channel],))
+    return Binding(shape, axes, (shape[channel],), (channel,), (shape[channel],))
 
 
 def groups(shape: Shape, axis: Any, num_groups: Any) -> Binding:
@@ -82,8 +96,7 @@ def groups(shape: Shape, axis: Any, num_groups: Any) -> Binding:
         raise ValueError("channel_axis cannot be 0, which is the batch axis")
     split = (*shape[:channel], count, shape[channel] // count, *shape[channel + 1 :])
     axes = tuple(i for i in range(1, len(split)) if i != channel)
-    view = _only(split, (channel, channel + 1))
-    return Binding(split, axes, (shape[channel],), view, _only(split, axes, keep=False))
+    return Binding(split, axes, _only(split, axes, keep=False), (channel, channel + 1), (shape[channel],))
 
 
 FORMS: dict[str, Callable[[Shape, Any, Any], Binding]] = {
@@ -92,4 +105,6 @@ FORMS: dict[str, Callable[[Shape, Any, Any], Binding]] = {
 
 
 def bind(form: Form, shape: Shape) -> Binding:
-    return FORMS[form[0]](tuple(shape), form[1], form[2])
+    name = form[0].removeprefix("across_")
+    binding = FORMS[name](tuple(shape), form[1], form[2])
+    return binding if name == form[0] else binding.across()

@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, numpy_dtype
 from ..maths.declare import OPS, Role
-from ..planning.pieces import PIECE_BYTES, Array, Job, memory_order, plan_or_none
+from ..maths.program import Operand
+from ..planning.pieces import PIECE_BYTES, Array, Job, dense_strides, memory_order, plan_or_none
 from ..planning.planner import Step
 from ..planning.plans import Plan
 from ..runtime.addresses import FIRST_FIELDS, array_address
@@ -31,51 +32,53 @@ def step_for(op: str, dtype: str) -> Step:
     return Step(op if dtype in FLOATS else _WITHOUT_NAN.get(op, op), dtype, "whole")
 
 
-def template(shape: Sequence[int], dtype: str, order: Sequence[int]) -> Array:
-    """An array with the layout of a dense result, and no memory behind it."""
-    strides, stride = [0] * len(shape), ITEMSIZE[dtype]
-    for axis in order[::-1]:
-        strides[axis], stride = stride, stride * max(1, shape[axis])
-    return as_strided(np.empty(1, f"i{ITEMSIZE[dtype]}"), shape, strides).view(numpy_dtype(dtype))
+def phantom(shape: Sequence[int], strides: Sequence[int] | None, dtype: str) -> Array:
+    """An array with a layout, C order by default, and no memory behind it."""
+    in_bytes = [stride * ITEMSIZE[dtype] for stride in strides or dense_strides(shape, range(len(shape)))]
+    return as_strided(np.empty(1, f"i{ITEMSIZE[dtype]}"), shape, in_bytes).view(numpy_dtype(dtype))
 
 
 class Prepared:
     def __init__(self, op: str, form: Form, x: Any, parameters: Sequence[Any]) -> None:
         self.kind, view = KINDS[type(x)], view_of(x)
         self.step = step_for(op, dtype_of(x))
-        self.binding = binding = bind(form, view.shape)
-        program = self.step.program
-        self.scalar_names = [each.name for each in program.scalars]
-        self.operands = program.inputs[1:]
-        binding.check({each.name: given for each, given in zip(self.operands, parameters) if each.role is not Role.ELEMENT})
-        for (name, _, dtype), given in zip(self.operands, parameters):
-            if dtype == "int64" and dtype_of(given) not in INTEGERS[1:]:
-                raise TypeError(f"{name} must hold integer class indices, not {dtype_of(given)}")
-        if op == "batch_norm_training" and view.size and view.size == binding.result_shape[0]:
+        self.binding = bind(form, view.shape)
+        self.operands = self.step.program.inputs[1:]
+        self.defaults = [self._default(operand, given) for operand, given in zip(self.operands, parameters)]
+        if op.startswith("batch_norm_training") and 0 < view.size == self.binding.result_shape[0]:
             raise ValueError("x must have more than one value per channel in training")
-        self.defaults = [None if given is not None else self._constant(*each) for each, given in zip(self.operands, parameters)]
-        self.templates = [
-            template(view.shape, dtype, memory_order(view))
-            if role is Role.ELEMENT
-            else template(binding.output_view, dtype, memory_order(view.reshape(binding.shape))).reshape(binding.result_shape)
-            for _, role, dtype in program.results
-        ]
+        self.templates = [self._template(view, role, dtype) for _, role, dtype in self.step.program.results]
         self.allocators = [self.kind.allocator(each, each.dtype.name) for each in self.templates]
 
-    def _constant(self, name: str, role: Role, dtype: str) -> Array:
-        """Stands in for a parameter that was left out."""
-        spread = np.broadcast_to(np.array(name in _ONES, dtype), self.binding.parameter_shape)
-        return spread.copy() if spread.nbytes <= PIECE_BYTES // 2 else spread
+    def _default(self, operand: Operand, given: Any) -> Array | None:
+        """Check a parameter, or make the constant that stands in for one that was left out."""
+        name, role, dtype = operand
+        if given is None:
+            spread = np.broadcast_to(np.array(name in _ONES, dtype), self.binding.shape_of(role))
+            return spread.copy() if spread.nbytes <= PIECE_BYTES // 2 else spread
+        self.binding.check(name, role, given.shape)
+        if dtype == "int64" and role is Role.OUTPUT and dtype_of(given) not in INTEGERS[1:]:
+            raise TypeError(f"{name} must hold integer class indices, not {dtype_of(given)}")
+        return None
+
+    def _template(self, x: Array, role: Role, dtype: str) -> Array:
+        """The layout of a result: dense, in x's memory order."""
+        if role is Role.ELEMENT:
+            return phantom(x.shape, dense_strides(x.shape, memory_order(x)), dtype)
+        shape, order = self.binding.view_of(role), memory_order(x.reshape(self.binding.shape))
+        return phantom(shape, dense_strides(shape, order), dtype).reshape(self.binding.result_shape, copy=False)
+
+    def _inputs(self, x: Any, parameters: Sequence[Any]) -> list[Array]:
+        return [view_of(x), *(view_of(each) if own is None else own for each, own in zip(parameters, self.defaults))]
 
     def job(self, x: Any, parameters: Sequence[Any], results: Sequence[Array], scalars: Sequence[float] = ()) -> Job:
         program, binding = self.step.program, self.binding
-        arrays = {program.inputs[0].name: view_of(x).reshape(binding.shape)}
-        for (name, role, _), given, default in zip(self.operands, parameters, self.defaults):
-            shape = binding.shape if role is Role.ELEMENT else binding.parameter_view
-            arrays[name] = (default if given is None else view_of(given)).reshape(shape)  # type: ignore[union-attr]
-        for (name, role, _), result in zip(program.results, results):
-            arrays[name] = result.reshape(binding.shape if role is Role.ELEMENT else binding.output_view)
-        return Job.whole(self.step, arrays, binding.axes, dict(zip(self.scalar_names, scalars)))
+        arrays = {
+            name: array.reshape(binding.view_of(role), copy=False)
+            for (name, role, _), array in zip(program.arrays, (*self._inputs(x, parameters), *results))
+        }
+        named = {each.name: value for each, value in zip(program.scalars, scalars)}
+        return Job.whole(self.step, arrays, binding.axes, named)
 
     def plan(self, x: Any, parameters: Sequence[Any], out: Array | None = None) -> Plan | None:
         """None if the arrays cannot be used as they lie."""
@@ -149,11 +152,11 @@ class Prepared:
             raise TypeError(f"out has dtype {view.dtype}, which cannot hold a {wanted.dtype} result")
         plan, address, addresses = self.plan(x, parameters, view), self.kind.address, self._addresses(parameters)
         launch = plan.run if plan else None
-        inputs = [view_of(x), *(own if each is None else view_of(each) for each, own in zip(parameters, self.defaults))]
-        bounds = [[end - array_address(each) for end in byte_bounds(each)] for each in (view, *inputs)]  # type: ignore[arg-type]
+        inputs = self._inputs(x, parameters)
+        bounds = [[end - array_address(each) for end in byte_bounds(each)] for each in (view, *inputs)]
         (low, high), alignment = bounds[0], view.itemsize
         # An element is always read before its own result is written.
-        in_place = self.step.program.maps and (inputs[0].strides, inputs[0].itemsize) == (view.strides, alignment)  # type: ignore[union-attr]
+        in_place = self.step.program.maps and (inputs[0].strides, inputs[0].itemsize) == (view.strides, alignment)
 
         def write(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], out: Any) -> Any:
             kind.before_writing(out, "out")

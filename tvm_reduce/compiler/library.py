@@ -27,6 +27,8 @@ def describe(name: str) -> Cpu:
 def llvm_target(cpu: Cpu) -> tvm.target.Target:
     """Exactly `cpu`'s features: a hypervisor may hide some that the model name implies."""
     model = codegen.llvm_get_system_cpu() if cpu.is_host else cpu.name
+    if not codegen.llvm_is_valid_cpu(model, codegen.llvm_get_system_triple()):
+        model = cpu.level  # A bundle that was built on another machine, for that machine.
     absent = [f"-{feature}" for flag, feature in FEATURES.items() if flag not in cpu.flags]
     return tvm.target.Target({"kind": "llvm", "mcpu": model, "mattr": absent, "opt-level": 2})
 

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Annotated, Any, TypeVar, get_args
 
 from .values import Value
@@ -62,6 +63,10 @@ class Op:
     wide: bool
 
     @property
+    def for_training(self) -> bool:
+        return self.name.endswith(("_saving", "_backward", "_gradients"))
+
+    @cached_property
     def arguments(self) -> dict[str, tuple[Role, str | None]]:
         return (arguments(self.statistic.of) if self.statistic else {}) | arguments(self.finish)
 

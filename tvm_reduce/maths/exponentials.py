@@ -76,11 +76,14 @@ class Target(NamedTuple):
     picked: Value
 
 
+def is_target(target: Value) -> Value:
+    """Picking by comparison reads nothing by index, whatever the target holds."""
+    return POSITION.equals((target - ORIGIN).at_least(-1).at_most(2**31 - 1))
+
+
 def _target(x: Element, target: IndexPerOutput) -> Target:
     x = real(x)
-    # Picking by comparison reads nothing by index, whatever the target holds.
-    place = (target - ORIGIN).at_least(-1).at_most(2**31 - 1).astype("int32")
-    return Target(*_excess(x), fold("max", where(POSITION.equals(place), x, -math.inf)))
+    return Target(*_excess(x), fold("max", where(is_target(target), x, -math.inf)))
 
 
 def _merge_targets(parts: Target) -> Target:

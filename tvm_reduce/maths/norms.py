@@ -144,7 +144,9 @@ NORMS = {
 }
 
 
+_OWN_PATHS = {0: "0", 1: "1", 2: "2", 3: "3", math.inf: "inf", -math.inf: "neginf"}
+
+
 def order_name(p: float) -> str:
     """The key in NORMS for order p."""
-    own = {0: "0", 1: "1", 2: "2", 3: "3", math.inf: "inf", -math.inf: "neginf"}
-    return own.get(p) or ("small_p" if abs(p) < 0.5 else "p")
+    return _OWN_PATHS.get(p) or ("small_p" if abs(p) < 0.5 else "p")

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from ..dtypes import HALVES, ITEMSIZE, real_type, stored_as
-from . import ops  # noqa: F401  (fills OPS)
+from . import gradients, ops  # noqa: F401  (they fill OPS)
 from .declare import OPS, Op, Role, arguments
 from .elementary import decode, encode
 from .values import Level, Value, walk

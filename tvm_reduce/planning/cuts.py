@@ -91,7 +91,8 @@ class Sizing(NamedTuple):
     def fold(self) -> int:
         """How many narrow rows to take as one."""
         frame, columns = self.frame, self.frame.kept.size
-        if not frame.is_columns or self.program.indexed or frame.length.size * columns < 8192:
+        varies = self.program.indexed or named(self.program, Role.PARAMETER)
+        if not frame.is_columns or varies or frame.length.size * columns < 8192:
             return 1
         wasteful = columns < 0.8 * round_up(columns, self.lanes)
         if not self.program.passes:

@@ -52,7 +52,7 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def fit(box: Box, program: Program, lanes: int) -> Frame:
+def fit(box: Box, program: Program, lanes: int, patterns: tuple[str, ...]) -> Frame:
     """`box` must be simplified."""
     elements, parameters = named(program, Role.ELEMENT), named(program, Role.PARAMETER)
     written = [result.name for result in program.results if result.role is Role.OUTPUT]
@@ -74,16 +74,17 @@ def fit(box: Box, program: Program, lanes: int) -> Frame:
     spread = steps == {0}
     if not inner.reduced:
         wide = kept.size >= 0.75 * round_up(kept.size, 4 * lanes)
-        pattern = "columns" if wide else "narrow_columns"
+        pattern = "columns" if wide or "narrow_columns" not in patterns else "narrow_columns"
     elif (
-        length.size <= LONGEST_SHORT_ROW
+        "short_rows" in patterns
+        and length.size <= LONGEST_SHORT_ROW
         and planes is UNIT
         and kept.size >= 2 * lanes
         and kept.continues(length, elements)
         and not any(kept.stride(name) for name in parameters)
     ):
         pattern, spread = "short_rows", bool(parameters)
-    elif planes is UNIT and kept.size >= MOST_ROWS and length.size <= CHAIN // 2 * lanes:
+    elif "medium_rows" in patterns and planes is UNIT and kept.size >= MOST_ROWS and length.size <= CHAIN // 2 * lanes:
         pattern = "medium_rows"
     else:
         pattern = "rows" if kept.size >= MOST_ROWS // 2 and length.size < LONG_ROW else "long_rows"

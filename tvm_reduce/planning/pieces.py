@@ -23,11 +23,19 @@ MOST_OUTPUTS = 512
 """With more outputs than this, states are not kept while the reduced axes are halved."""
 
 
-def memory_order(x: Array) -> list[int]:
+def memory_order(x: Any, strides: Sequence[int] | None = None) -> list[int]:
     """x's axes from outermost to innermost. Broadcast axes keep their places."""
-    real = [axis for axis in range(x.ndim) if x.strides[axis] and x.shape[axis] > 1]
-    ordered = iter(sorted(real, key=lambda axis: -abs(x.strides[axis])))
+    steps = x.strides if strides is None else strides
+    real = [axis for axis in range(x.ndim) if steps[axis] != 0 and x.shape[axis] > 1]
+    ordered = iter(sorted(real, key=lambda axis: -abs(steps[axis])))
     return [next(ordered) if axis in real else axis for axis in range(x.ndim)]
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], stride = stride, stride * max(1, shape[axis])
+    return strides
 
 
 def empty_in_order(shape: Sequence[int], dtype: str, order: list[int]) -> Array:

@@ -11,7 +11,7 @@ from ..dtypes import ITEMSIZE
 from ..kernel import OUTER_AXES, POSITION, Decisions, Geometry, Kernel, Task
 from ..maths.declare import OPS, Role
 from ..maths.program import Program, trace
-from ..schedules.space import lanes_of
+from ..schedules.space import PATTERN_NAMES, lanes_of
 from .boxes import SCRATCH, Box, Cut, Start
 from .cuts import Sizing
 from .frames import Indirect, fit, named, round_up
@@ -43,6 +43,22 @@ class Step(NamedTuple):
         statistic = OPS[self.op].statistic
         assert statistic is not None
         return self._replace(op=statistic.name)
+
+    @property
+    def is_minor(self) -> bool:
+        """Whether the step only ever sees small arrays."""
+        return self.stage == "finish" or self.op == "widen"
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        """The patterns worth a kernel of their own. Others stand in for the rest."""
+        if self.is_minor:
+            return ("rows", "long_rows", "columns")
+        is_state = OPS[self.op].statistic and self.partial == self
+        return PATTERN_NAMES[self.stage == "apply" or bool(is_state) or OPS[self.op].for_training :]
+
+    def size_class(self, of_call: str) -> str:
+        return "cache" if self.is_minor else of_call
 
 
 @dataclass
@@ -86,12 +102,13 @@ class Planner:
         return max(1, int(2 * box.size * program.cost // self.thread_work))
 
     def _kernel(self, step: Step, pattern: str) -> Kernel:
-        return Kernel(*step, pattern, "cache" if step.stage == "finish" or step.op == "widen" else self.size_class)
+        size = "cache" if pattern == "short_rows" else step.size_class(self.size_class)
+        return Kernel(*step, pattern, size)
 
     def _sizing(self, step: Step, box: Box) -> Sizing:
         program = step.program
         lanes = lanes_of(program, self.cpu)
-        frame = fit(box, program, lanes)
+        frame = fit(box, program, lanes, step.patterns)
         decisions = self.decide(self._kernel(step, frame.pattern).task)
         run = frame.kept.size if frame.is_columns else frame.length.size
         if not (self.may_stream and program.maps and (run >= 256 or not program.passes)):
@@ -122,10 +139,11 @@ class Planner:
         inputs = {name: name for name in box.starts if not name.startswith("result")}
         producing = with_parts.kept(lifted).renamed(inputs | _as("result", parts))
         if cut is None:
-            self.plan(partial, producing)
+            inner = len(box.axes) - 1
+            small = named(partial.program, Role.OUTPUT) * (inner in lifted)
+            self.plan(partial, self._repeated(partial, producing, small, inner))
         else:
-            for part in cut.apply(producing, _as("result", parts).values()):
-                self._launch(partial, self._tidy(partial, part))
+            self._launch_parts(partial, producing, cut, list(_as("result", parts).values()))
 
         axes = tuple(axis._replace(size=size) for axis, size in zip(with_parts.axes, sizes))
         others = {name: name for name in box.starts if not name.startswith("state")}
@@ -154,9 +172,12 @@ class Planner:
         if not cut:
             self._launch(step, box)
             return
-        even, *rest = cut.apply(box)
+        self._launch_parts(step, box, cut, [])
+
+    def _launch_parts(self, step: Step, box: Box, cut: Cut, states: list[str]) -> None:
+        even, *rest = cut.apply(box, states)
         if cut.fold > 1:
-            even = self._repeated(step, even, small + named(step.program, Role.PARAMETER), cut.axis + 2)
+            even = self._repeated(step, even, named(step.program, Role.OUTPUT), cut.axis + 2)
         for part in (even, *rest):
             self._launch(step, self._tidy(step, part))
 

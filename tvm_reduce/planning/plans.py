@@ -1,15 +1,16 @@
 """Plans: the launches for one op on arrays of one layout, bound to their loaded kernels."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..dtypes import ITEMSIZE
-from ..kernel import POSITION, Decisions, Task
+from ..kernel import POSITION
 from ..maths.declare import Role
 from ..maths.program import operands
 from ..maths.declare import OPS
@@ -17,6 +18,7 @@ from ..runtime import libraries, threads
 from ..runtime.addresses import array_address
 from ..runtime.settings import Settings
 from .boxes import SCRATCH, Axis, Box, Start
+from .cuts import CORES
 from .planner import CACHE_BYTES, Launch, Planner, Step
 
 SPARE_BYTES = 600 << 10
@@ -48,10 +50,10 @@ class Problem(NamedTuple):
 
     @property
     def signature(self) -> str:
-        """Names the problem in tuning logs."""
-        dims = zip(self.shape, self.arrays[0].strides)
-        axes = (f"{size}{'r' * (i in self.axes)}:{stride}" for i, (size, stride) in enumerate(dims))
-        return f"{self.step.op} {self.step.dtype} {','.join(axes)}"
+        """Names the problem in tuning logs. It covers all that a compiled-in shape depends on."""
+        details = repr((self.axes, [each.strides for each in self.arrays], self.may_stream, CORES))
+        shape = "x".join(map(str, self.shape)) or "scalar"
+        return f"{self.step.op} {self.step.dtype} {shape} {hashlib.sha256(details.encode()).hexdigest()[:8]}"
 
     def box(self) -> Box:
         axes = tuple(
@@ -109,13 +111,13 @@ def make_plan(
     problem: Problem,
     settings: Settings,
     unbounded: bool = False,
-    decide: Callable[[Task], Decisions] | None = None,
 ) -> Plan:
     """Raises `Indirect` if the arrays have to be taken in pieces."""
     input_bytes = math.prod(problem.shape) * ITEMSIZE[problem.arrays[0].dtype]
+    signature = problem.signature
     planner = Planner(
         cpu=settings.cpu,
-        decide=decide or (lambda task: settings.choice(task, problem.signature).decisions),
+        decide=cache(lambda task: settings.choice(task, signature).decisions),
         thread_work=settings.thread_work,
         size=problem.size,
         budget=2**62 if unbounded else SPARE_BYTES + input_bytes // 128,

@@ -30,15 +30,18 @@ def checksum(path: Path) -> str:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Each target's `flags`, `runtime` and the checksums of its `files`."""
+    """Each target's `folder`, `flags`, `runtime` and the checksums of its `files`."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
             raise BundleError(f"{folder} has bundle format {manifest['format']}; upgrade tvm_reduce to read it")
-        return {
-            name: {"flags": list(each["flags"]), "runtime": each["runtime"], "files": dict(each["files"])}
+        targets = {
+            name: {"folder": Path(each["folder"]).name, "flags": list(each["flags"]), "runtime": each["runtime"], "files": dict(each["files"])}
             for name, each in manifest["targets"].items()
         }
+        if any(each["folder"] in ("", "..") for each in targets.values()):
+            raise ValueError("a target has no folder of its own")
+        return targets
     except FileNotFoundError:
         raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -67,11 +70,12 @@ class Bundle:
             raise BundleError(
                 f"{folder} was built for the tvm_ffi {target['runtime']} runtime, but this is {runtime_version()}"
             )
+        own = folder / target["folder"]
         for file, expected in target["files"].items():
-            path = folder / name / file
+            path = own / file
             if not path.is_file() or checksum(path) != expected:
                 raise BundleError(f"{path} is missing or damaged; copy or build the bundle again")
-        return Bundle(folder / name, Cpu(name, frozenset(target["flags"])), frozenset(target["files"]))
+        return Bundle(own, Cpu(name, frozenset(target["flags"])), frozenset(target["files"]))
 
     @property
     def log(self) -> Path:

@@ -3,9 +3,8 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from ..cpu import Cpu
 from ..kernel import Decisions
@@ -29,7 +28,6 @@ class Record:
     decisions: Decisions
     seconds: float | None  # None if the candidate failed
     default_seconds: float | None = None
-    trace: Any = field(default=None, compare=False)  # MetaSchedule's own form of the decisions
 
     def line(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}) + "\n"

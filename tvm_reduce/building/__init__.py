@@ -1,0 +1,1 @@
+"""Building ahead of time, into the store or into a bundle."""

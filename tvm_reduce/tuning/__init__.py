@@ -1,0 +1,1 @@
+"""Tuning: MetaSchedule proposes decisions, a worker measures them, and winners go to the log."""

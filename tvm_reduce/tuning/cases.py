@@ -1,0 +1,120 @@
+"""Calls without their data: what is tuned, and what a workload file lists."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..calls.forms import Form, bind
+from ..calls.prepared import Prepared, phantom, step_for
+from ..dtypes import ITEMSIZE, numpy_dtype
+from ..kernel import Task
+from ..maths.declare import Role
+from ..planning.pieces import Array
+from ..planning.plans import Plan
+from ..schedules.space import FAMILIES, SIZES
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    dtype: str
+    shape: tuple[int, ...]
+    form: Form
+    strides: tuple[int, ...] | None = None  # in elements; None is C order
+    out: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))}"
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between the first and the last."""
+        if self.strides is None:
+            return math.prod(self.shape)
+        return 1 + sum(max(0, size - 1) * abs(step) for size, step in zip(self.shape, self.strides))
+
+    @property
+    def tuning_bytes(self) -> int:
+        """The input and its results, and a float64 copy of each to check against."""
+        arrays = step_for(self.op, self.dtype).program.arrays
+        full_size = sum(each.role is Role.ELEMENT for each in arrays)
+        return max(self.span, math.prod(self.shape)) * full_size * (ITEMSIZE[self.dtype] + 8)
+
+    @property
+    def scalars(self) -> tuple[float, ...]:
+        typical = {"p": 0.25 if "small_p" in self.op else 1.5, "eps": 1e-5, "momentum": 0.1}
+        return tuple(typical.get(each.name, 0) for each in step_for(self.op, self.dtype).program.scalars)
+
+    def arrays(self, with_data: bool = True) -> list[Array]:
+        """x and the op's parameters."""
+        binding, made = bind(self.form, self.shape), []
+        for _, role, dtype in step_for(self.op, self.dtype).program.inputs:
+            shape = self.shape if role is Role.ELEMENT else binding.shape_of(role)
+            strides = self.strides if role is Role.ELEMENT else None
+            layout = phantom(shape, strides, dtype)
+            made.append(_filled(layout, dtype, role, seed=len(made)) if with_data else layout)
+        return made
+
+    def plan(self) -> Plan | None:
+        """None if the call is empty, or is taken in pieces."""
+        x, *parameters = self.arrays(with_data=False)
+        prepared = Prepared(self.op, self.form, x, parameters)
+        return prepared.plan(x, parameters, prepared.templates[0] if self.out else None)
+
+
+def _filled(layout: Array, dtype: str, role: Role, seed: int) -> Array:
+    """Data that is positive, so that sums do not cancel, and near 1, so that products fit."""
+    low, high = np.lib.array_utils.byte_bounds(layout)
+    rng = np.random.default_rng(seed)
+    noise = np.exp(rng.uniform(-1, 1, 50_001).repeat(2) * np.tile([1, -1], 50_001))
+    values: Any = noise if "float" in dtype else noise > 1 if role is Role.ELEMENT else noise * 0
+    space = np.resize(values.astype(numpy_dtype(dtype)), (high - low) // layout.itemsize)
+    return np.ndarray(layout.shape, layout.dtype, space, layout.ctypes.data - low, layout.strides)
+
+
+_ELEMENTS = {"cache": (1_200_000, 200_000, 2_500_000), "memory": (30_000_000, 24_000_000, 24_000_000)}
+_LENGTHS = {
+    "rows": (900, 330, 1536),
+    "long_rows": (30_000, 2500, 8192),
+    "columns": (240, 2048, 700),
+    "medium_rows": (100, 12, 200),
+    "short_rows": (3, 2, 6),
+    "narrow_columns": (16, 40, 32),
+}
+_RELATIVES = {
+    "fold": ("sum", "nanmean"),
+    "moments": ("batch_norm_stats", "nanvar"),
+    "search": ("argmin", "argmax"),
+    "exp": ("norm_p", "excess"),
+    "softmax": ("softmax", "log_softmax"),
+    "norm": ("rms_norm", "layer_norm"),
+    "map": ("batch_norm", "affine_channel"),
+}
+
+
+def general_tasks() -> Iterator[Task]:
+    """The most used first, which is where a short run starts."""
+    for size, pattern, family in itertools.product(SIZES, _LENGTHS, FAMILIES):
+        if (pattern, size) != ("short_rows", "memory"):
+            yield Task(family, pattern, size)
+
+
+def typical_cases(task: Task) -> list[Case]:
+    """The case on which `task` is tuned, then nearby ones that must not get slower."""
+    cases, down = [], task.pattern.endswith("columns")
+    ops = (FAMILIES[task.family], *_RELATIVES[task.family])
+    for op, elements, length in zip(ops, _ELEMENTS[task.size], _LENGTHS[task.pattern]):
+        program = step_for(op, "float32").program
+        shape: tuple[int, ...] = (elements // length, length)
+        if down and (len(program.sweeps) > 1 or (program.maps and program.passes)):
+            shape = (elements // length // 150, 150, length)  # Short enough to be fused.
+        axis = len(shape) - 1 - down
+        form: Form = ("along", axis, False, int)
+        if not program.passes:
+            form = ("channels", int(down), 0, int)
+        cases.append(Case(op, "float32", shape, form, out=program.maps and task.size == "memory"))
+    return [*cases, replace(cases[0], dtype="bfloat16")] if task.size == "cache" else cases

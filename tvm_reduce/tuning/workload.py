@@ -1,0 +1,104 @@
+"""Read a workload file, which `record` wrote and a person may have edited."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import json5
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ..building.catalogue import PUBLIC_OPS
+from ..calls.forms import Form
+from ..dtypes import ITEMSIZE
+from ..maths.declare import OPS, Role
+from ..maths.norms import order_name
+from ..recording import FORMAT
+from .cases import Case
+
+Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_PER_CHANNEL = ("batch_norm_stats", "affine_channel", "batch_norm", "batch_norm_training")
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    op: Annotated[str, Word]
+    dtype: Annotated[str, Word] = "float32"
+    shape: tuple[Annotated[int, Field(ge=0)], ...] = Field(max_length=32)
+    strides: tuple[int, ...] | None = None
+    axis: int | tuple[int, ...] | None = None
+    channel_axis: int | None = None
+    num_groups: int | None = None
+    ord: float = Field(2, allow_inf_nan=True)
+    out: bool = False
+    count: int = Field(1, ge=0)
+
+    def _kernel_op(self) -> str:
+        prefix = {"vector_norm": "norm", "normalize": "normalize"}.get(self.op)
+        name = f"{prefix}_{order_name(self.ord)}" if prefix else self.op.replace("group_norm", "layer_norm")
+        if name not in OPS or name == "widen":
+            raise ValueError(f"op {self.op!r} is unknown; the ops are {', '.join(PUBLIC_OPS)}")
+        return name
+
+    def _form(self, op: str) -> Form:
+        roles = [role for role, _ in OPS[op].arguments.values()]
+        if self.op == "group_norm" and self.num_groups is None:
+            raise ValueError("num_groups is missing")
+        if self.num_groups is not None or self.channel_axis is not None or op in _PER_CHANNEL:
+            if self.axis is not None:
+                raise ValueError(f"this call of {self.op} takes channel_axis, not axis")
+            name = "channels" if self.num_groups is None else "groups"
+            axis: Any = 1 if self.channel_axis is None else self.channel_axis
+        else:
+            last = "axis" not in self.model_fields_set and (OPS[op].family in ("softmax", "norm") or Role.OUTPUT in roles)
+            name, axis = "along", -1 if last else self.axis
+        return (f"across_{name}" if op == "parameter_gradients" else name), axis, self.num_groups or 0, type(axis)
+
+    def case(self) -> Case:
+        op = self._kernel_op()
+        if self.dtype not in ITEMSIZE:
+            raise ValueError(f"dtype {self.dtype!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}")
+        if self.strides is not None and len(self.strides) != len(self.shape):
+            raise ValueError("strides and shape must be equally long")
+        return Case(op, self.dtype, self.shape, self._form(op), self.strides, self.out)
+
+
+class File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1] = FORMAT  # type: ignore[assignment]
+    calls: list[Any] = Field(min_length=1)
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    place = f"{first['loc'][0]}: " if first["loc"] else ""
+    found = "" if first["type"] == "missing" else f" (found {first['input']!r:.60})"
+    return f"{place}{first['msg']}{found}"
+
+
+def read_workload(path: Path, to_run: bool) -> list[tuple[Case, int]]:
+    """Each call and its count. If they are `to_run` here, they must fit in memory."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        calls = File.model_validate(json5.loads(text, allow_duplicate_keys=False)).calls
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {_cause(error).replace('<string>:', 'line ')}") from None
+    workload = []
+    for number, fields in enumerate(calls, 1):
+        try:
+            entry = Entry.model_validate(fields)
+            case = entry.case()
+            if to_run and case.tuning_bytes > memory:
+                raise ValueError(f"tuning {case} needs {case.tuning_bytes / 1e9:.0f} GB of memory, but this machine has {memory / 1e9:.0f} GB")
+            case.plan()
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ValueError(f"{path}, call {number}: {_cause(error)}") from None
+        if entry.count:
+            workload.append((case, entry.count))
+    return workload
