@@ -9,7 +9,8 @@ from tvm import te, tirx
 
 from ..compiler.expressions import Expr, index
 from ..compiler.nest import cursor
-from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span
+from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span, vectorize
+from ..kernel import LENGTH
 from ..maths.program import Pass
 from ..maths.values import Value
 from .tile import ALWAYS, Place, Tile, ceil_div, fold_types
@@ -44,7 +45,9 @@ class Columns(Tile):
 
         def folded(lane: Expr) -> Expr:
             at = Place(start, plane, top + row.var * step, lane)
-            return self.reduce(sweep, [self.express(fold.args[0], at) for fold in sweep.folds], [row])
+            return self.reduce(
+                sweep, [self.express(fold.args[0], at) for fold in sweep.folds], [row]
+            )
 
         sch = schedule_of(te.compute((index(width),), folded, "fold"))
         _, way = sch.split(sch.get_loops(sch.get_sblock("fold"))[-1], [None, ways])
@@ -52,7 +55,7 @@ class Columns(Tile):
         lane_loop, row_loop, way_loop = sch.get_loops(partial)
         sch.reorder(row_loop, way_loop, lane_loop)
         sch.unroll(way_loop)
-        sch.vectorize(lane_loop)
+        vectorize(sch, lane_loop, self.lanes)
         sch.decompose_reduction(partial, row_loop)
         homes = [self.nest.registers("partial", dtype, ways * width) for _, dtype in types]
         stage = factored(sch, homes)
@@ -62,7 +65,9 @@ class Columns(Tile):
             results = [
                 merge_lanes(
                     kind,
-                    shuffle([home[span(way * width, width)] for way in range(ways)], range(ways * width)),
+                    shuffle(
+                        [home[span(way * width, width)] for way in range(ways)], range(ways * width)
+                    ),
                     [range(column, ways * width, width) for column in range(width)],
                 )
                 for (kind, _), home in zip(types, homes)
@@ -72,5 +77,14 @@ class Columns(Tile):
         self.across(width, start, group)
 
     def map(self, name: str, value: Value) -> None:
-        with self.nest.loop("plane", self.planes) as plane, self.nest.loop("row", self.length) as row:
-            self.write_run(name, value, self.outputs, lambda start, lane: Place(start, plane, row, lane))
+        with (
+            self.nest.loop("plane", self.planes) as plane,
+            self.nest.loop("row", self.length) as row,
+        ):
+            self.write_run(
+                name,
+                value,
+                self.outputs,
+                lambda start, lane: Place(start, plane, row, lane),
+                self.strides[name][LENGTH],
+            )

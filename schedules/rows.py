@@ -14,7 +14,8 @@ from tvm import te, tirx
 
 from ..compiler.expressions import Expr, index, neutral
 from ..compiler.nest import Buffer, Stmt, sequence
-from ..compiler.stages import factored, merge_lanes, schedule_of, span, substitute
+from ..compiler.stages import factored, merge_lanes, schedule_of, span, substitute, vectorize
+from ..kernel import KEPT
 from ..maths.program import Pass
 from ..maths.values import Value
 from .space import CHAIN
@@ -44,7 +45,9 @@ class Rows(Tile):
             # A last, short group steps back over rows that are done, perhaps into the last tile.
             first_row = self.nest.let("first_row", tirx.min(group * rows, self.outputs - rows))
             with self._holding([fold.args[0] for fold in sweep.folds], first_row, rows):
-                for block, first, only in [(single, ALWAYS, ALWAYS)] if single else self._blocks(width):
+                for block, first, only in (
+                    [(single, ALWAYS, ALWAYS)] if single else self._blocks(width)
+                ):
                     results = self._fold_block(sweep, first_row, width, block)
                     self.accumulate(sweep, results, span(first_row, rows), first, only)
 
@@ -54,7 +57,9 @@ class Rows(Tile):
         for value in self.per_output_inputs(terms):
             self.held[value] = own = self.nest.registers("held", value.dtype, rows)
             for row in range(rows):
-                self.nest.add(tirx.BufferStore(own, self.stored[value][first_row + row], [index(row)]))
+                self.nest.add(
+                    tirx.BufferStore(own, self.stored[value][first_row + row], [index(row)])
+                )
         yield
         self.held.clear()
 
@@ -114,7 +119,11 @@ class Rows(Tile):
                 held=row,
             )
             terms = [
-                tirx.Select(lane.var.astype("int32") < valid, self.express(fold.args[0], at), neutral(*typed))
+                tirx.Select(
+                    lane.var.astype("int32") < valid,
+                    self.express(fold.args[0], at),
+                    neutral(*typed),
+                )
                 for fold, typed in zip(sweep.folds, types)
             ]
             return self.reduce(sweep, terms, [plane, step, lane])
@@ -124,7 +133,7 @@ class Rows(Tile):
         row_loop, plane_loop, step_loop, lane_loop = sch.get_loops(partial)
         sch.reorder(plane_loop, step_loop, row_loop, lane_loop)
         sch.unroll(row_loop)
-        sch.vectorize(lane_loop)
+        vectorize(sch, lane_loop, self.lanes)
         sch.decompose_reduction(partial, plane_loop)
 
         def peel(loop: Stmt) -> Stmt:
@@ -133,7 +142,9 @@ class Rows(Tile):
                 return loop
             full = substitute(loop.body, {valid: tirx.const(width, "int32")})
             full = self.memory.access(full, None, self.prefetch_in(sweep))
-            last = substitute(loop.body, {valid: block.rest.astype("int32"), loop.loop_var: block.vectors})
+            last = substitute(
+                loop.body, {valid: block.rest.astype("int32"), loop.loop_var: block.vectors}
+            )
             last = self.memory.access(last, block.rest, self.prefetch_in(sweep))
             return sequence(
                 [
@@ -142,13 +153,17 @@ class Rows(Tile):
                 ]
             )
 
-        homes: list[Buffer] = [self.nest.registers("partial", dtype, rows * width) for _, dtype in types]
+        homes: list[Buffer] = [
+            self.nest.registers("partial", dtype, rows * width) for _, dtype in types
+        ]
         self.nest.add(tvm_ffi.structural_map(factored(sch, homes), (tirx.For, peel)))
         starts = range(0, rows * width, width)
         return [
             merge_lanes(
                 kind,
-                tirx.Shuffle([home[span(start, width)] for start in starts], list(range(rows * width))),
+                tirx.Shuffle(
+                    [home[span(start, width)] for start in starts], list(range(rows * width))
+                ),
                 [range(start, start + width) for start in starts],
             )
             for (kind, _), home in zip(types, homes)
@@ -160,7 +175,13 @@ class Rows(Tile):
             self._holding([value], row, 1),
             self.nest.loop("plane", self.planes) as plane,
         ):
-            self.write_run(name, value, self.length, lambda start, lane: Place(row, plane, start, lane))
+            self.write_run(
+                name,
+                value,
+                self.length,
+                lambda start, lane: Place(row, plane, start, lane),
+                self.strides[name][KEPT],
+            )
 
 
 class MediumRows(Rows):

@@ -38,7 +38,9 @@ class ShortRows(Columns):
     def _part(self, start: Expr, valid: Expr | None, part: int) -> tuple[Expr, Expr | None]:
         """The index and valid lanes of one of the vectors that hold a group of rows."""
         length, skipped = self.kernel.length, part * self.lanes
-        return span(start * length + skipped, self.lanes), None if valid is None else valid * length - skipped
+        return span(
+            start * length + skipped, self.lanes
+        ), None if valid is None else valid * length - skipped
 
     def _transpose_in(self, name: str) -> None:
         start, length, source = cursor(), self.kernel.length, self.memory.arrays[name]
@@ -61,6 +63,7 @@ class ShortRows(Columns):
         columns = self.nest.stack_array("columns", str(result.ty.dtype), length * self.capacity)
         with self.nest.loop("position", length) as position:
             stage = elementwise(
+                1,
                 lanes,
                 lambda lane: [self.express(value, Place(start, 0, position, lane))],
                 [(columns, position * self.capacity + start)],
@@ -68,7 +71,9 @@ class ShortRows(Columns):
             self.across(lanes, start, lambda _: self.nest.add(stage))
 
         def group(valid: Expr | None) -> None:
-            parts = [columns[span(start + position * self.capacity, lanes)] for position in range(length)]
+            parts = [
+                columns[span(start + position * self.capacity, lanes)] for position in range(length)
+            ]
             for part in range(length):
                 flat = range(part * lanes, (part + 1) * lanes)
                 rows = shuffle(parts, [at % length * lanes + at // length for at in flat])

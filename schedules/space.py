@@ -12,7 +12,7 @@ from ..maths.values import Level
 
 CHAIN = 32
 """The most terms that one lane adds up before its sum moves to a wider type."""
-LONGEST_SHORT_ROW = 8
+LONGEST_SHORT_ROW = 12
 MOST_ROWS = 16
 SHORT_CAPACITY = 256
 NONE, NEAR, FAR = range(3)
@@ -36,14 +36,47 @@ Space = dict[str, tuple[int, ...]]
 #   unroll    vectors per step of a map  stream    whether stores bypass the cache
 #   claim     whether a result's cache lines are prefetched before the map writes them
 #   prefetch  none, NEAR or FAR          distance  bytes ahead, for NEAR
-_SHARED: Space = {"claim": (1, 0), "prefetch": (NONE, NEAR, FAR), "distance": (1024, 512, 2048, 4096)}
+_SHARED: Space = {
+    "claim": (1, 0),
+    "prefetch": (NONE, NEAR, FAR),
+    "distance": (1024, 512, 2048, 4096),
+}
 _SPACES: dict[str, Space] = {
-    "medium_rows": {"rows": (8, 4, MOST_ROWS), "vectors": (1,), "tile": (16, 4, 8, 32), "unroll": (1, 2)},
-    "rows": {"rows": (4, 2, 8), "vectors": (1, 2), "tile": (32, 8, 16, 64), "unroll": (1, 2)},
-    "long_rows": {"rows": (1,), "vectors": (4, 2, 8), "tile": (32, 16, 64, 128), "unroll": (2, 1, 4)},
-    "short_rows": {"rows": (1,), "vectors": (1, 2), "block": (CHAIN,), "tile": (8, 2, 4), "prefetch": (NONE,), "distance": (0,)},
-    "columns": {"rows": (1, 2), "vectors": (4, 2), "block": (16, 4, 8, CHAIN), "tile": (128, 32, 64, 256), "unroll": (2, 1, 4)},
-    "narrow_columns": {"rows": (2, 1, 4), "vectors": (1,), "block": (CHAIN, 16), "tile": (64, 16, 32), "unroll": (1,)},
+    "medium_rows": {
+        "rows": (8, 4, MOST_ROWS),
+        "vectors": (1,),
+        "tile": (16, 4, 8, 32),
+        "unroll": (1, 2),
+    },
+    "rows": {"rows": (4, 1, 2, 8), "vectors": (1, 2, 4), "tile": (32, 8, 16, 64), "unroll": (1, 2)},
+    "long_rows": {
+        "rows": (1,),
+        "vectors": (4, 2, 8),
+        "tile": (32, 16, 64, 128),
+        "unroll": (2, 1, 4),
+    },
+    "short_rows": {
+        "rows": (1,),
+        "vectors": (1, 2),
+        "block": (CHAIN,),
+        "tile": (8, 2, 4),
+        "prefetch": (NONE,),
+        "distance": (0,),
+    },
+    "columns": {
+        "rows": (1, 2),
+        "vectors": (4, 2),
+        "block": (16, 4, 8, CHAIN),
+        "tile": (256, 32, 64, 128, 512),
+        "unroll": (2, 1, 4),
+    },
+    "narrow_columns": {
+        "rows": (2, 1, 4),
+        "vectors": (1,),
+        "block": (CHAIN, 16),
+        "tile": (64, 16, 32),
+        "unroll": (1,),
+    },
 }
 
 PATTERN_NAMES = ("short_rows", "medium_rows", "rows", "long_rows", "columns", "narrow_columns")
@@ -56,8 +89,12 @@ def space(task: Task) -> Space:
     streams = program.maps and task.size == "memory" and task.pattern != "short_rows"
     choices["stream"] = (1, 0) if streams else (0,)
     if task.size == "memory":
-        choices["prefetch"] = (FAR, NEAR, NONE) if task.pattern.endswith("columns") else (NEAR, FAR, NONE)
-    idle = ([] if program.maps else ["unroll", "claim"]) + ([] if program.passes else ["rows", "vectors"])
+        choices["prefetch"] = (
+            (FAR, NEAR, NONE) if task.pattern.endswith("columns") else (NEAR, FAR, NONE)
+        )
+    idle = ([] if program.maps else ["unroll", "claim"]) + (
+        [] if program.passes else ["rows", "vectors"]
+    )
     return choices | {name: choices[name][:1] for name in idle}
 
 

@@ -13,17 +13,27 @@ from tvm import s_tir, tirx
 
 from ..compiler.expressions import Expr, combine, express, index, reducer
 from ..compiler.memory import Memory, Prefetch, lane_mask
-from ..compiler.nest import Buffer, ROLLED, kept_rolled, Nest, address_of, cursor
+from ..compiler.nest import ROLLED, Buffer, Nest, address_of, cursor, kept_rolled
 from ..compiler.stages import elementwise, merge_lanes, span
 from ..compiler.temporaries import without_variables
 from ..cpu import Cpu
 from ..dtypes import ITEMSIZE, stored_as
-from ..kernel import KEPT, LENGTH, PLANES, OUTER_AXES, POSITION, RANK, TILE_CAPACITY, Decisions, Geometry, Kernel
+from ..kernel import (
+    KEPT,
+    LENGTH,
+    OUTER_AXES,
+    PLANES,
+    POSITION,
+    RANK,
+    TILE_CAPACITY,
+    Decisions,
+    Geometry,
+    Kernel,
+)
 from ..maths.declare import Role
 from ..maths.program import Pass
 from ..maths.values import Level, Value, const, walk, where
 from .space import FAR, MOST_ROWS, NEAR, lanes_of
-
 
 ALWAYS = tirx.const(True, "bool")
 
@@ -83,7 +93,11 @@ class Tile(ABC):
             with self.nest.scope() as body:
                 self._enter(tile, tiles, addresses)
                 self.run()
-            self.nest.add(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "tile", kept_rolled(tirx.SeqStmt(body)))))
+            self.nest.add(
+                s_tir.SBlockRealize(
+                    [], True, s_tir.SBlock([], [], [], "tile", kept_rolled(tirx.SeqStmt(body)))
+                )
+            )
         helpers = tvm.ir.StringImm("\n".join([ROLLED, *self.memory.helpers.values()]))
         body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, without_variables(self.nest.body()))
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
@@ -99,7 +113,9 @@ class Tile(ABC):
         fields = len(Geometry._fields) - 2
         numbers = iter(
             [index(number) for number in self.kernel.fixed]
-            or [self.nest.let("g", table[index(i)]) for i in range(RANK * (1 + len(names)) + fields)]
+            or [
+                self.nest.let("g", table[index(i)]) for i in range(RANK * (1 + len(names)) + fields)
+            ]
         )
 
         def take(count: int) -> tuple[Expr, ...]:
@@ -147,7 +163,11 @@ class Tile(ABC):
             self.stored = before
         results = self.program.results.items()
         self._per_output(
-            {value: self.memory.arrays[name] for (name, role, _), value in results if role is Role.OUTPUT}
+            {
+                value: self.memory.arrays[name]
+                for (name, role, _), value in results
+                if role is Role.OUTPUT
+            }
         )
         for (name, role, _), value in results:
             if role is Role.ELEMENT:
@@ -187,7 +207,9 @@ class Tile(ABC):
             if value.op == "position":
                 step = 0 if self.across_outputs else self.strides[POSITION][-1]
                 start = self.offset(POSITION, at._replace(output=0))
-                return start.astype("int32") + at.lane.astype("int32") * (index(0) + step).astype("int32")
+                return start.astype("int32") + at.lane.astype("int32") * (index(0) + step).astype(
+                    "int32"
+                )
             if value.op == "origin":
                 return self.origin + output * self.strides[POSITION][KEPT]
             if value.op == "extent":
@@ -211,11 +233,14 @@ class Tile(ABC):
         if targets:
             start = cursor()
             stage = elementwise(
+                1,
                 self.lanes,
                 lambda lane: [self.express(value, Place(start, lane=lane)) for value in targets],
                 [(buffer, start) for buffer in targets.values()],
             )
-            self.across(self.lanes, start, lambda valid: self.nest.add(self.memory.access(stage, valid)))
+            self.across(
+                self.lanes, start, lambda valid: self.nest.add(self.memory.access(stage, valid))
+            )
 
     def _anywhere(self, condition: Value) -> Expr:
         """Whether `condition` holds for any output of the tile."""
@@ -223,17 +248,28 @@ class Tile(ABC):
         lanes, start = self.lanes, cursor()
         seen, fresh = (self.nest.registers("flags", flag.dtype, lanes) for _ in range(2))
         whole, zeros = span(0, lanes), tirx.Broadcast(tirx.const(0, flag.dtype), lanes)
-        stage = elementwise(lanes, lambda lane: [self.express(flag, Place(start, lane=lane))], [(fresh, index(0))])
+        stage = elementwise(
+            1,
+            lanes,
+            lambda lane: [self.express(flag, Place(start, lane=lane))],
+            [(fresh, index(0))],
+        )
         self.nest.add(tirx.BufferStore(seen, zeros, [whole]))
 
         def step(valid: Expr | None) -> None:
             self.nest.add(self.memory.access(stage, valid))
-            found = fresh[whole] if valid is None else tirx.Select(lane_mask(valid, lanes), fresh[whole], zeros)
+            found = (
+                fresh[whole]
+                if valid is None
+                else tirx.Select(lane_mask(valid, lanes), fresh[whole], zeros)
+            )
             self.nest.add(tirx.BufferStore(seen, seen[whole] | found, [whole]))
 
         self.across(lanes, start, step)
         anywhere = self.nest.registers("anywhere", flag.dtype, 1)
-        self.nest.add(tirx.BufferStore(anywhere, merge_lanes("max", seen[whole], [range(lanes)]), [index(0)]))
+        self.nest.add(
+            tirx.BufferStore(anywhere, merge_lanes("max", seen[whole], [range(lanes)]), [index(0)])
+        )
         return anywhere[index(0)] > 0
 
     def across(self, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
@@ -245,7 +281,9 @@ class Tile(ABC):
             self.nest.add(tirx.Bind(start, group * width))
             step(self.nest.let("valid", self.outputs - start))
 
-    def stride_over(self, count: Expr, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
+    def stride_over(
+        self, count: Expr, width: int, start: Expr, step: Callable[[Expr | None], None]
+    ) -> None:
         """Whole vectors without a mask, then what is left with one."""
         whole = self.nest.let("whole", tirx.truncdiv(count, width))
         with self.nest.loop("group", whole) as group:
@@ -258,7 +296,9 @@ class Tile(ABC):
     def reduce(self, sweep: Pass, terms: Sequence[Expr], axes: Sequence[Expr]) -> Expr:
         return reducer(fold_types(sweep))(tuple(terms), axis=axes)
 
-    def accumulate(self, sweep: Pass, blocks: Sequence[Expr], at: Expr, first: Expr, only: Expr) -> None:
+    def accumulate(
+        self, sweep: Pass, blocks: Sequence[Expr], at: Expr, first: Expr, only: Expr
+    ) -> None:
         """Merge one block's results into the tile's. Sums of float32 are carried in float64."""
         nest = self.nest
         for fold, block in zip(sweep.folds, blocks):
@@ -281,9 +321,11 @@ class Tile(ABC):
     def prefetch_in(self, sweep: Pass | None) -> list[Prefetch]:
         """Near prefetches go in the first pass. Far ones go in the last, while memory is idle."""
         choice, sweeps = self.decisions["prefetch"], self.program.sweeps or [None]
+        # With one pass and a map, it is the map that leaves the input's stream idle.
+        busy = None if self.program.maps and len(sweeps) == 1 else sweeps[-1]
         prefetches = []
         for name, role, _ in self.program.inputs:
-            if role is Role.ELEMENT and sweep is {NEAR: sweeps[0], FAR: sweeps[-1]}.get(choice, ()):
+            if role is Role.ELEMENT and sweep is {NEAR: sweeps[0], FAR: busy}.get(choice, ()):
                 prefetches.append(Prefetch(name, self.geometry.ahead, 3 if choice == NEAR else 2))
         if self.decisions["claim"] and not self.decisions["stream"] and sweep is sweeps[-1]:
             ahead = 0 if sweep else self.geometry.ahead
@@ -291,26 +333,44 @@ class Tile(ABC):
             prefetches += [Prefetch(name, ahead, 3, write=True) for name in written]
         return prefetches
 
-    def write_run(self, name: str, value: Value, count: Expr, at: Callable[[Expr, Expr], Place]) -> None:
-        """Write `count` consecutive elements; `at` places the lanes of a vector of them."""
+    def write_run(
+        self, name: str, value: Value, count: Expr, at: Callable[[Expr, Expr], Place], pitch: Expr
+    ) -> None:
+        """Write `count` consecutive elements, `pitch` before the next run; `at` places a vector."""
         nest, result = self.nest, self.memory.arrays[name]
         start, width = cursor(), self.lanes * self.decisions["unroll"]
         stage = elementwise(
-            width,
+            self.decisions["unroll"],
+            self.lanes,
             lambda lane: [self.express(value, at(start, lane))],
             [(result, self.offset(name, at(start, 0)))],
         )
         prefetch = self.prefetch_in(None)
         if not self.decisions["stream"]:
-            self.stride_over(count, width, start, lambda valid: nest.add(self.memory.access(stage, valid, prefetch)))
+            self.stride_over(
+                count,
+                width,
+                start,
+                lambda valid: nest.add(self.memory.access(stage, valid, prefetch)),
+            )
             return
         # Streaming stores must be aligned, so both ends of the run are stored with a mask.
         itemsize = ITEMSIZE[str(result.ty.dtype)]
         alignment = min(64, width * itemsize)
         address = address_of(result, self.offset(name, at(index(0), 0)))
-        head = nest.let("head", tirx.min(count, tirx.truncdiv(-address & (alignment - 1), itemsize)))
+        head = nest.let(
+            "head", tirx.min(count, tirx.truncdiv(-address & (alignment - 1), itemsize))
+        )
         whole = nest.let("whole", tirx.truncdiv(count - head, width))
         tail = nest.let("tail", head + whole * width)
+        for end in (0, count - 1):  # A masked store waits for its line, and holds up the stream.
+            nest.add(
+                tirx.Evaluate(
+                    self.memory.touch(
+                        Prefetch(name, end + 2 * pitch, 3, True), self.offset(name, at(index(0), 0))
+                    )
+                )
+            )
         with nest.loop("group", whole) as group:
             nest.add(tirx.Bind(start, head + group * width))
             nest.add(self.memory.access(stage, None, prefetch, stream=True))

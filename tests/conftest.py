@@ -10,7 +10,10 @@ import pytest
 import tvm_reduce as tr
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None,
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
@@ -33,7 +36,10 @@ def python(tmp_path):
         done = subprocess.run(
             [sys.executable, "-c", source],
             env=os.environ | {name: str(value) for name, value in variables.items()},
-            cwd=tmp_path, capture_output=True, text=True, timeout=300,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=300,
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
@@ -44,7 +50,7 @@ def python(tmp_path):
 @pytest.fixture
 def store(tmp_path):
     """An empty store, in a place that a shell would trip over."""
-    return tmp_path / "it's a \"store\" $HOME"
+    return tmp_path / 'it\'s a "store" $HOME'
 
 
 @pytest.fixture

@@ -27,7 +27,11 @@ class Entry:
 
 
 def axes_of(x, axis):
-    return tuple(range(x.ndim)) if axis is None else tuple(sorted(np.atleast_1d(axis).astype(int) % x.ndim))
+    return (
+        tuple(range(x.ndim))
+        if axis is None
+        else tuple(sorted(np.atleast_1d(axis).astype(int) % x.ndim))
+    )
 
 
 def kept(function, x, axis):
@@ -95,7 +99,9 @@ def channel_of(x, axis):
 
 def per_channel(function, low=-2.0):
     """A call on (x, a parameter per channel, channel axis)."""
-    return lambda x, axis: function(x, parameter([x.shape[channel_of(x, axis)]], low), channel_of(x, axis))
+    return lambda x, axis: function(
+        x, parameter([x.shape[channel_of(x, axis)]], low), channel_of(x, axis)
+    )
 
 
 def exact_per_channel(function, low=-2.0):
@@ -104,7 +110,9 @@ def exact_per_channel(function, low=-2.0):
     def exact(x, axis):
         channel = channel_of(x, axis)
         others = tuple(i for i in range(x.ndim) if i != channel)
-        return function(x, np.expand_dims(parameter([x.shape[channel]], low), others).astype(x.dtype), others)
+        return function(
+            x, np.expand_dims(parameter([x.shape[channel]], low), others).astype(x.dtype), others
+        )
 
     return exact
 
@@ -166,9 +174,18 @@ def exact_statistics(x, _, others):
 
 
 TABLE = {
-    **{name: Entry(getattr(tr, name), getattr(np, name), of_magnitudes(getattr(np, name))) for name in ("sum", "mean", "nansum", "nanmean")},
-    **{name: Entry(getattr(tr, name), getattr(np, name), slack=0) for name in ("max", "min", "nanmax", "nanmin")},
-    **{name: Entry(getattr(tr, name), partial(arg, getattr(np, name)), slack=0) for name in ("argmax", "argmin")},
+    **{
+        name: Entry(getattr(tr, name), getattr(np, name), of_magnitudes(getattr(np, name)))
+        for name in ("sum", "mean", "nansum", "nanmean")
+    },
+    **{
+        name: Entry(getattr(tr, name), getattr(np, name), slack=0)
+        for name in ("max", "min", "nanmax", "nanmin")
+    },
+    **{
+        name: Entry(getattr(tr, name), partial(arg, getattr(np, name)), slack=0)
+        for name in ("argmax", "argmin")
+    },
     "prod": Entry(tr.prod, np.prod),
     "minmax": Entry(lambda x, axis: tr.minmax(x, axis).max, np.max, slack=0),
     "minmax.min": Entry(lambda x, axis: tr.minmax(x, axis).min, np.min, slack=0),
@@ -215,7 +232,8 @@ TABLE = {
         exact_per_channel(lambda x, w, _: (x - w) / np.sqrt(w + EPS) * w, 0.5),
     ),
     "batch_norm training": normalized(
-        per_channel(training), exact_per_channel(lambda x, w, others: standardized(x, others) * w + w)
+        per_channel(training),
+        exact_per_channel(lambda x, w, others: standardized(x, others) * w + w),
     ),
 }
 
@@ -227,7 +245,9 @@ def sample(shape, dtype="float32", name="", seed=0, offset=0.0):
     if name.startswith("nan"):
         x = np.where(x > 1, np.nan, x)
     # A float64 result near zero cannot be relatively exact where max and log(sum) cancel.
-    return np.asarray(np.abs(x) if (name, dtype) == ("logsumexp", "float64") else x * 2 + offset).astype(dtype)
+    return np.asarray(
+        np.abs(x) if (name, dtype) == ("logsumexp", "float64") else x * 2 + offset
+    ).astype(dtype)
 
 
 def assert_close(result, exact, scale, slack=1):
@@ -241,12 +261,16 @@ def assert_close(result, exact, scale, slack=1):
     with np.errstate(all="ignore"):
         allowed = (1e-13 if info.bits == 64 else 5e-6 * slack) * scale * bool(slack)
         allowed = allowed + (info.bits == 16) * float(info.eps) / 2 * np.abs(exact)
-        allowed = allowed + float(info.tiny if slack > 1 and info.bits > 16 else info.smallest_subnormal)
+        allowed = allowed + float(
+            info.tiny if slack > 1 and info.bits > 16 else info.smallest_subnormal
+        )
         wide = result.astype("float64").astype(np.longdouble)
         rounded = np.asarray(exact).astype("float64").astype(result.dtype).astype("float64")
         same = (wide == rounded) | (np.isnan(wide) & np.isnan(exact))
         good = same | ((np.abs(wide - exact) <= allowed) & np.isfinite(exact))
-    assert good.all(), f"{(~good).sum()} wrong; first: {wide[~good][0]} for {np.asarray(exact)[~good][0]}"
+    assert good.all(), (
+        f"{(~good).sum()} wrong; first: {wide[~good][0]} for {np.asarray(exact)[~good][0]}"
+    )
 
 
 def check(name, x, axis):

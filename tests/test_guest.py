@@ -19,7 +19,10 @@ needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="o
 
 
 def test_import_loads_nothing_heavy(python):
-    assert python("import sys; print({'tvm', 'tvm_ffi', 'torch', 'dask', 'typer'} & set(sys.modules))") == "set()"
+    assert (
+        python("import sys; print({'tvm', 'tvm_ffi', 'torch', 'dask', 'typer'} & set(sys.modules))")
+        == "set()"
+    )
 
 
 def test_process_state_is_untouched_even_by_a_build(python, store):
@@ -58,12 +61,15 @@ def test_threads_sleep_when_idle(python):
     assert float(python(BIG + code)) < 0.05
 
 
-COUNT_NEW_THREADS = BIG + """import os
+COUNT_NEW_THREADS = (
+    BIG
+    + """import os
 tr.var(x[:1, :5])
 before = len(os.listdir('/proc/self/task'))
 {}
 tr.var(x)
 print(tr.get_num_threads(), len(os.listdir('/proc/self/task')) - before)"""
+)
 
 
 @needs_two_cores
@@ -135,12 +141,18 @@ raise SystemExit(os.waitpid(child, 0)[1])"""
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 
-@pytest.mark.parametrize("name", ["sum", "var", "norm 1.5", "logsumexp", "softmax", "group_norm", "prod"])
+@pytest.mark.parametrize(
+    "name", ["sum", "var", "norm 1.5", "logsumexp", "softmax", "group_norm", "prod"]
+)
 def test_equal_bits_at_any_thread_count_and_alignment(name, restore_threads):
     for shape, axis in [*LAYOUTS.values(), ((700, 900), 0), ((700, 900), 1)]:
         x, results = sample(shape, name=name), set()
         for threads, offset in [(1, 0), (2, 4), (3, 33)]:
-            moved = np.empty(x.nbytes + 64, "uint8")[offset : offset + x.nbytes].view(x.dtype).reshape(shape)
+            moved = (
+                np.empty(x.nbytes + 64, "uint8")[offset : offset + x.nbytes]
+                .view(x.dtype)
+                .reshape(shape)
+            )
             moved[...] = x
             tr.set_num_threads(threads)
             results.add(TABLE[name].call(moved, axis).tobytes())

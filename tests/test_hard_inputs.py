@@ -63,7 +63,10 @@ def test_nothing_overflows_on_the_way():
     close(tr.sum(f32(3e38, 3e38, -3e38)), 3e38)
     close(tr.vector_norm(np.full(4, 1e200)), 2e200)
     close(tr.vector_norm(np.full(4, 1e-200)), 2e-200)
-    close(tr.vector_norm(np.full(4, 1e-300), 0.002), np.longdouble(1e-300) * np.longdouble(4) ** (1 / np.longdouble(0.002)))
+    close(
+        tr.vector_norm(np.full(4, 1e-300), 0.002),
+        np.longdouble(1e-300) * np.longdouble(4) ** (1 / np.longdouble(0.002)),
+    )
     close(tr.layer_norm(f32(1, -1, 2, -2) * 1e30), np.array([1, -1, 2, -2]) / 2.5**0.5)
     close(tr.batch_norm(f32(3e38)[None], f32(-3e38), f32(1e4), eps=0), [[6e36]])
 
@@ -79,7 +82,9 @@ def test_extreme_scales_in_every_pattern(name, dtype):
                 check(name, x * scale, axis)
 
 
-@pytest.mark.parametrize("name", ["var", "nanstd", "mean_var", "layer_norm", "norm 2", "norm 1.5", "sum"])
+@pytest.mark.parametrize(
+    "name", ["var", "nanstd", "mean_var", "layer_norm", "norm 2", "norm 1.5", "sum"]
+)
 def test_parts_of_very_different_scales(name):
     for shape, axis in LAYOUTS.values():
         x = sample(shape, name=name).ravel()
@@ -89,7 +94,9 @@ def test_parts_of_very_different_scales(name):
         check(name, x.reshape(shape), axis)
 
 
-@pytest.mark.parametrize("name", ["var", "nanvar", "mean_var", "layer_norm", "batch_norm training", "group_norm"])
+@pytest.mark.parametrize(
+    "name", ["var", "nanvar", "mean_var", "layer_norm", "batch_norm training", "group_norm"]
+)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_no_cancellation_in_any_pattern(name, dtype):
     for shape, axis in LAYOUTS.values():
@@ -98,7 +105,13 @@ def test_no_cancellation_in_any_pattern(name, dtype):
         check(name, np.round(noise / 4) * np.spacing(noise.dtype.type(8e4)) + 8e4, axis)
         # Samples of these two say little about the mean.
         check(name, np.sort(noise, None).reshape(shape) ** 3 + 50, axis)
-        check(name, np.where(np.arange(noise.size).reshape(shape) < 16, 1e4, noise * 1e-3 + 0.1).astype(dtype), axis)
+        check(
+            name,
+            np.where(np.arange(noise.size).reshape(shape) < 16, 1e4, noise * 1e-3 + 0.1).astype(
+                dtype
+            ),
+            axis,
+        )
 
 
 def test_layer_norm_of_close_and_constant_values():

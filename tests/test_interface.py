@@ -38,7 +38,9 @@ def test_integers_equal_numpy(dtype):
         x = rng.integers(low, high, shape, dtype, endpoint=True)
         for name in ("sum", "prod", "max", "min", "argmax", "argmin", "nansum", "nanmax"):
             own = x | True if name == "prod" else x
-            np.testing.assert_array_equal(getattr(tr, name)(own, axis), getattr(np, name)(own, axis), strict=True)
+            np.testing.assert_array_equal(
+                getattr(tr, name)(own, axis), getattr(np, name)(own, axis), strict=True
+            )
         for name in ("mean", "std", "nanmean", "norm 2"):
             assert check(name, x, axis).dtype == "float64"
 
@@ -72,8 +74,17 @@ def test_keepdims_and_correction():
 
 def test_empty_input():
     x = np.empty((0, 3), "float32")
-    for function, value in [(tr.sum, 0), (tr.prod, 1), (tr.vector_norm, 0), (tr.mean, np.nan), (tr.var, np.nan), (tr.logsumexp, -np.inf)]:
-        np.testing.assert_array_equal(function(x, axis=0), np.full(3, value, "float32"), strict=True)
+    for function, value in [
+        (tr.sum, 0),
+        (tr.prod, 1),
+        (tr.vector_norm, 0),
+        (tr.mean, np.nan),
+        (tr.var, np.nan),
+        (tr.logsumexp, -np.inf),
+    ]:
+        np.testing.assert_array_equal(
+            function(x, axis=0), np.full(3, value, "float32"), strict=True
+        )
         assert function(x, axis=1).shape == (0,)
     for function in (tr.max, tr.argmin, tr.nanmax, tr.minmax):
         with pytest.raises(ValueError, match="no elements"):
@@ -89,7 +100,12 @@ def test_out(layout):
     x = sample(shape)
     for function in (tr.var, tr.log_softmax, tr.layer_norm):
         expected = np.asarray(function(x, axis=axis))
-        for out in (np.empty_like(expected), np.empty_like(expected, order="F"), np.empty(expected.shape), torch.empty(expected.shape)):
+        for out in (
+            np.empty_like(expected),
+            np.empty_like(expected, order="F"),
+            np.empty(expected.shape),
+            torch.empty(expected.shape),
+        ):
             assert function(x, axis=axis, out=out) is out
             np.testing.assert_allclose(out, expected, rtol=2e-6, atol=2e-6)
     own = x.copy()
@@ -116,7 +132,11 @@ def test_large_out_at_any_offset(dtype):
 def test_out_that_overlaps_an_input():
     space = sample(130)
     x, shifted = space[:120].reshape(6, 20), space[7:127].reshape(6, 20)
-    for call, out in [(lambda **o: tr.softmax(x, **o), shifted), (lambda **o: tr.sum(x, 0, **o), x[2]), (lambda **o: tr.rms_norm(x, x[0], **o), x)]:
+    for call, out in [
+        (lambda **o: tr.softmax(x, **o), shifted),
+        (lambda **o: tr.sum(x, 0, **o), x[2]),
+        (lambda **o: tr.rms_norm(x, x[0], **o), x),
+    ]:
         expected = call()
         np.testing.assert_array_equal(call(out=out), expected)
 
@@ -134,19 +154,32 @@ def test_writing_to_a_tensor_is_seen_by_autograd():
 def test_parameters_of_either_width_beside_half_input(dtype, shape):
     x, weight = sample(shape, dtype), sample(shape[1], dtype)
     for function in (tr.layer_norm, tr.affine_channel):
-        narrow, wide = function(x, weight, weight), function(x, weight.astype("float32"), weight.astype("float32"))
-        np.testing.assert_allclose(narrow.astype("float32"), wide.astype("float32"), rtol=2**-7, atol=1e-5)
+        narrow, wide = (
+            function(x, weight, weight),
+            function(x, weight.astype("float32"), weight.astype("float32")),
+        )
+        np.testing.assert_allclose(
+            narrow.astype("float32"), wide.astype("float32"), rtol=2**-7, atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
 @pytest.mark.parametrize("shape", [(8, 5, 3, 3), (70_000, 5)])
 def test_running_statistics_follow_pytorch(kind, shape):
     x = sample(shape, "float64", offset=3)
-    mean, var, theirs = kind(np.zeros(5)), kind(np.ones(5)), torch.nn.BatchNorm1d(5, momentum=0.3).double()
+    mean, var, theirs = (
+        kind(np.zeros(5)),
+        kind(np.ones(5)),
+        torch.nn.BatchNorm1d(5, momentum=0.3).double(),
+    )
     for _ in range(2):
         tr.batch_norm(kind(x), mean, var, training=True, momentum=0.3)
         theirs(torch.tensor(x).flatten(2) if x.ndim > 2 else torch.tensor(x))
-    np.testing.assert_allclose([mean.tolist(), var.tolist()], [theirs.running_mean.tolist(), theirs.running_var.tolist()], rtol=1e-12)
+    np.testing.assert_allclose(
+        [mean.tolist(), var.tolist()],
+        [theirs.running_mean.tolist(), theirs.running_var.tolist()],
+        rtol=1e-12,
+    )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -155,7 +188,9 @@ def test_running_statistics_follow_pytorch(kind, shape):
 def test_cross_entropy_follows_pytorch(reduction, shape, kind):
     x = sample(shape)
     target = np.random.default_rng(0).integers(-1, 7, np.delete(shape, 1))
-    expected = torch.nn.functional.cross_entropy(torch.tensor(x).double(), torch.tensor(target), ignore_index=-1, reduction=reduction)
+    expected = torch.nn.functional.cross_entropy(
+        torch.tensor(x).double(), torch.tensor(target), ignore_index=-1, reduction=reduction
+    )
     options = {"axis": 1, "ignore_index": -1, "reduction": reduction}
     for dtype in ("int64", "int8"):
         result = tr.cross_entropy(kind(x), kind(target.astype(dtype)), **options)
@@ -189,8 +224,16 @@ REFUSED = [
     (lambda: tr.sum(X, 0, out=np.empty(20, int)), TypeError, "out has dtype"),
     (lambda: tr.sum(X, 0, out=[0] * 20), TypeError, "out must be"),
     (lambda: tr.sum(X, 0, out=torch.empty(1).expand(20)), ValueError, "broadcast"),
-    (lambda: tr.softmax(torch.ones(3, requires_grad=True), out=torch.empty(3)), RuntimeError, "gradient"),
-    (lambda: tr.rms_norm(X, torch.ones(20, requires_grad=True)), RuntimeError, "weight needs a gradient"),
+    (
+        lambda: tr.softmax(torch.ones(3, requires_grad=True), out=torch.empty(3)),
+        RuntimeError,
+        "gradient",
+    ),
+    (
+        lambda: tr.rms_norm(X, torch.ones(20, requires_grad=True)),
+        RuntimeError,
+        "weight needs a gradient",
+    ),
     (lambda: tr.var(X, ddof=1, correction=1), ValueError, "both"),
     (lambda: tr.vector_norm(X, "fro"), TypeError, "ord"),
     (lambda: tr.vector_norm(X, math.nan), ValueError, "ord"),
@@ -200,7 +243,11 @@ REFUSED = [
     (lambda: tr.batch_norm_stats(WEIGHT), np.exceptions.AxisError, "channel_axis"),
     (lambda: tr.batch_norm(X), ValueError, "running_mean"),
     (lambda: tr.batch_norm(X[:1], training=True), ValueError, "more than one value"),
-    (lambda: tr.batch_norm(X, WEIGHT.copy(), read_only(WEIGHT.copy()), training=True), ValueError, "running_var is read-only"),
+    (
+        lambda: tr.batch_norm(X, WEIGHT.copy(), read_only(WEIGHT.copy()), training=True),
+        ValueError,
+        "running_var is read-only",
+    ),
     (lambda: tr.cross_entropy(X, np.zeros(6)), TypeError, "integer"),
     (lambda: tr.cross_entropy(X, np.zeros(5, int)), ValueError, "target must have shape"),
     (lambda: tr.cross_entropy(X, np.zeros(6, int), reduction="max"), ValueError, "reduction"),

@@ -41,11 +41,18 @@ def test_every_layout(name, dtype):
 
 @st.composite
 def views(draw, name):
-    shape = draw(hnp.array_shapes(min_dims=1, max_dims=5, max_side=draw(st.sampled_from([3, 6, 9]))))
+    shape = draw(
+        hnp.array_shapes(min_dims=1, max_dims=5, max_side=draw(st.sampled_from([3, 6, 9])))
+    )
     shape = (*shape[:-1], shape[-1] * draw(st.sampled_from([1, 1, 5, 13])))
     x = sample(shape, draw(st.sampled_from(FLOATS[:2])), name, draw(st.integers(0, 9)))
     steps = [draw(st.sampled_from([1, 1, 1, -1, 2])) for _ in shape]
-    x = x[tuple(slice(draw(st.integers(0, min(1, n - 1))) if step > 0 else None, None, step) for n, step in zip(shape, steps))]
+    x = x[
+        tuple(
+            slice(draw(st.integers(0, min(1, n - 1))) if step > 0 else None, None, step)
+            for n, step in zip(shape, steps)
+        )
+    ]
     if name != "prod" and draw(st.integers(0, 4)) == 0:
         x = np.broadcast_to(x, (3, *x.shape))
     x = x.transpose(draw(st.permutations(range(x.ndim))))
@@ -82,7 +89,9 @@ EXOTIC = {
 }
 
 
-@pytest.mark.parametrize("name", [*EVERY_MECHANISM, "cross_entropy", "batch_norm training", "mean", "rms_norm"])
+@pytest.mark.parametrize(
+    "name", [*EVERY_MECHANISM, "cross_entropy", "batch_norm training", "mean", "rms_norm"]
+)
 @pytest.mark.parametrize("view", EXOTIC)
 def test_views_that_are_copied_in_pieces(name, view):
     for shape in ((150, 1500), (2, 150_000), (100_000, 4)):

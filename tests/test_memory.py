@@ -17,7 +17,9 @@ def fenced(x, at_end):
     inside = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     space = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), "uint8")
     for fence in (0, inside + mmap.PAGESIZE):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(space.ctypes.data + fence), mmap.PAGESIZE, 0)
+        assert not ctypes.CDLL(None).mprotect(
+            ctypes.c_void_p(space.ctypes.data + fence), mmap.PAGESIZE, 0
+        )
     start = mmap.PAGESIZE + at_end * (inside - x.nbytes)
     copy = space[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
     copy[...] = x
@@ -27,7 +29,9 @@ def fenced(x, at_end):
 @pytest.mark.parametrize("name", EVERY_MECHANISM)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_arrays_that_touch_an_unreadable_page(name, dtype):
-    small = [((rows, n), axis) for rows in (1, 5, 37) for n in (1, 2, 3, 7, 17, 65) for axis in (0, 1)]
+    small = [
+        ((rows, n), axis) for rows in (1, 5, 37) for n in (1, 2, 3, 7, 17, 65) for axis in (0, 1)
+    ]
     for shape, axis in [*LAYOUTS.values(), *small]:
         for at_end in (False, True):
             check(name, fenced(sample(shape, dtype), at_end), axis)
@@ -38,9 +42,13 @@ def test_parameters_and_out_that_end_at_an_unreadable_page(shape):
     x = sample(shape)
     weight, out = fenced(sample(shape[1]), True), fenced(x, True)
     for function in (tr.layer_norm, tr.affine_channel):
-        np.testing.assert_array_equal(function(x, weight, weight, out=out), function(x, weight, weight))
+        np.testing.assert_array_equal(
+            function(x, weight, weight, out=out), function(x, weight, weight)
+        )
     for axis in (0, 1):
-        np.testing.assert_array_equal(tr.var(x, axis, out=fenced(tr.sum(x, axis), True)), tr.var(x, axis))
+        np.testing.assert_array_equal(
+            tr.var(x, axis, out=fenced(tr.sum(x, axis), True)), tr.var(x, axis)
+        )
 
 
 def extra_bytes(call):
@@ -54,18 +62,31 @@ def extra_bytes(call):
 
 
 SHAPES = [
-    ((8_000_000,), None), ((2_000_000, 4), 1), ((2_000_000, 4), 0), ((4, 2_000_000), 0),
-    ((4, 2_000_000), 1), ((40, 50_000, 4), (0, 2)), ((2, 500, 2, 500, 2, 2, 2), (0, 2, 4, 6)),
+    ((8_000_000,), None),
+    ((2_000_000, 4), 1),
+    ((2_000_000, 4), 0),
+    ((4, 2_000_000), 0),
+    ((4, 2_000_000), 1),
+    ((40, 50_000, 4), (0, 2)),
+    ((2, 500, 2, 500, 2, 2, 2), (0, 2, 4, 6)),
 ]
 
 
-@pytest.mark.parametrize("function", [tr.var, tr.nanmean, tr.argmax, tr.softmax, tr.layer_norm, tr.normalize])
+@pytest.mark.parametrize(
+    "function", [tr.var, tr.nanmean, tr.argmax, tr.softmax, tr.layer_norm, tr.normalize]
+)
 def test_a_call_allocates_little_beyond_its_result(function):
     base = np.resize(sample(1001), 8_000_000)
     views = [(base.reshape(shape), axis) for shape, axis in SHAPES]
-    views += [(view(base.reshape(2000, 4000)), axis) for view in (lambda x: x[:, 5:], *EXOTIC.values()) for axis in (0, 1, None)]
+    views += [
+        (view(base.reshape(2000, 4000)), axis)
+        for view in (lambda x: x[:, 5:], *EXOTIC.values())
+        for axis in (0, 1, None)
+    ]
     for x, axis in views:
-        assert extra_bytes(lambda x=x, axis=axis: function(x, axis=axis)) <= x.nbytes / 100 + 2**20, (x.shape, axis)
+        assert (
+            extra_bytes(lambda x=x, axis=axis: function(x, axis=axis)) <= x.nbytes / 100 + 2**20
+        ), (x.shape, axis)
 
 
 def test_cross_entropy_holds_few_losses():
@@ -85,5 +106,13 @@ def test_a_large_read_only_map_is_reduced_in_place(tmp_path):
 
 
 def test_every_public_function_is_in_the_table():
-    others = {"Moments", "explain", "get_num_threads", "load", "record", "set_num_threads", "vector_norm"}
+    others = {
+        "Moments",
+        "explain",
+        "get_num_threads",
+        "load",
+        "record",
+        "set_num_threads",
+        "vector_norm",
+    }
     assert set(tr.__all__) - others <= {name.split()[0] for name in TABLE}

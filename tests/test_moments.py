@@ -12,7 +12,11 @@ import tvm_reduce as tr
 
 
 @settings(max_examples=30)
-@given(cuts=st.lists(st.integers(0, 500), max_size=12), dtype=st.sampled_from(["float32", "float64"]), scale=st.sampled_from([1, 1e-25, 1e15]))
+@given(
+    cuts=st.lists(st.integers(0, 500), max_size=12),
+    dtype=st.sampled_from(["float32", "float64"]),
+    scale=st.sampled_from([1, 1e-25, 1e15]),
+)
 def test_any_split_gives_the_same_result(cuts, dtype, scale):
     x = sample((500, 3, 7), dtype, offset=1e4) * np.dtype(dtype).type(scale)
     halves = tr.Moments((0, 2)), tr.Moments((0, 2))
@@ -56,7 +60,9 @@ def test_save_load_and_pickle(tmp_path, axis):
     moments.save(tmp_path / "state")
     for restored in (tr.Moments.load(tmp_path / "state"), pickle.loads(pickle.dumps(moments))):
         assert (restored.axis, restored.count) == (axis, moments.count)
-        np.testing.assert_allclose(restored.update(x).var(), tr.Moments(axis).merge(moments).update(x).var(), rtol=1e-14)
+        np.testing.assert_allclose(
+            restored.update(x).var(), tr.Moments(axis).merge(moments).update(x).var(), rtol=1e-14
+        )
 
 
 def test_format_1_still_opens():

@@ -10,7 +10,11 @@ import torch
 import tvm_reduce as tr
 
 REDUCERS = {
-    "ReduceSum": tr.sum, "ReduceProd": tr.prod, "ReduceMean": tr.mean, "ReduceMax": tr.max, "ReduceMin": tr.min,
+    "ReduceSum": tr.sum,
+    "ReduceProd": tr.prod,
+    "ReduceMean": tr.mean,
+    "ReduceMax": tr.max,
+    "ReduceMin": tr.min,
     "ReduceLogSumExp": tr.logsumexp,
     "ReduceL1": lambda x, **options: tr.vector_norm(x, 1, **options),
     "ReduceL2": lambda x, **options: tr.vector_norm(x, 2, **options),
@@ -22,7 +26,13 @@ class LeftOut(Exception):
 
 
 def onnx_reduce(operator, x, axes=None, keepdims=1, noop_with_empty_axes=0):
-    axis = tuple(map(int, axes)) if axes is not None and len(axes) else () if noop_with_empty_axes else None
+    axis = (
+        tuple(map(int, axes))
+        if axes is not None and len(axes)
+        else ()
+        if noop_with_empty_axes
+        else None
+    )
     if operator in ("ReduceMax", "ReduceMin") and not x.size:
         raise LeftOut("max of nothing raises, as in NumPy")
     return [REDUCERS[operator](x, axis=axis, keepdims=bool(keepdims))]
@@ -38,26 +48,47 @@ def trailing(x, axis):
     return tuple(range(axis % x.ndim, x.ndim))
 
 
+def onnx_standardize(x, axes, epsilon):
+    """ONNX adds this epsilon to the deviation, not to the variance."""
+    deviation = tr.std(x, axes, keepdims=True)
+    return tr.layer_norm(x, axis=axes, eps=1e-30) * (deviation / (deviation + epsilon))
+
+
 def onnx_batch_norm(x, weight, bias, mean, var, epsilon=1e-5, training_mode=0):
     # ONNX's running variance is the biased one, so only the result and the mean compare.
     mean = mean.copy()
-    return [tr.batch_norm(x, mean, var.copy(), weight, bias, training=bool(training_mode), eps=epsilon), mean]
+    return [
+        tr.batch_norm(x, mean, var.copy(), weight, bias, training=bool(training_mode), eps=epsilon),
+        mean,
+    ]
 
 
 ONNX = {
-    **{name: lambda *inputs, name=name, **options: onnx_reduce(name, *inputs, **options) for name in REDUCERS},
+    **{
+        name: lambda *inputs, name=name, **options: onnx_reduce(name, *inputs, **options)
+        for name in REDUCERS
+    },
     "ArgMax": lambda x, **options: onnx_arg(tr.argmax, x, **options),
     "ArgMin": lambda x, **options: onnx_arg(tr.argmin, x, **options),
     "Softmax": lambda x, axis=-1: [tr.softmax(x, axis)],
     "LogSoftmax": lambda x, axis=-1: [tr.log_softmax(x, axis)],
     "LpNormalization": lambda x, axis=-1, p=2: [tr.normalize(x, p, axis)],
     "LayerNormalization": lambda x, *p, axis=-1, epsilon=1e-5: [
-        tr.layer_norm(x, *p, axis=trailing(x, axis), eps=epsilon), tr.mean(x, trailing(x, axis), keepdims=True)
+        tr.layer_norm(x, *p, axis=trailing(x, axis), eps=epsilon),
+        tr.mean(x, trailing(x, axis), keepdims=True),
     ],
-    "RMSNormalization": lambda x, w, axis=-1, epsilon=1e-5: [tr.rms_norm(x, w, axis=trailing(x, axis), eps=epsilon)],
-    "GroupNormalization": lambda x, *p, num_groups, epsilon=1e-5: [tr.group_norm(x, num_groups, *p, eps=epsilon)],
-    "InstanceNormalization": lambda x, *p, epsilon=1e-5: [tr.group_norm(x, x.shape[1], *p, eps=epsilon)],
-    "MeanVarianceNormalization": lambda x: [tr.layer_norm(x, axis=(0, 2, 3), eps=0)],
+    "RMSNormalization": lambda x, w, axis=-1, epsilon=1e-5: [
+        tr.rms_norm(x, w, axis=trailing(x, axis), eps=epsilon)
+    ],
+    "GroupNormalization": lambda x, *p, num_groups, epsilon=1e-5: [
+        tr.group_norm(x, num_groups, *p, eps=epsilon)
+    ],
+    "InstanceNormalization": lambda x, *p, epsilon=1e-5: [
+        tr.group_norm(x, x.shape[1], *p, eps=epsilon)
+    ],
+    "MeanVarianceNormalization": lambda x, axes=(0, 2, 3), epsilon=1e-9: [
+        onnx_standardize(x, tuple(axes), epsilon)
+    ],
     "BatchNormalization": onnx_batch_norm,
 }
 
@@ -83,17 +114,19 @@ def test_onnx_node_cases():
             assert np.shape(result) == expected.shape, case.name
             np.testing.assert_allclose(result, expected, case.rtol, case.atol, err_msg=case.name)
         counts["passed"] += 1
-    assert counts == {}
+    assert counts == {"passed": 191, "max of nothing raises, as in NumPy": 3}
 
 
-def axis_of(dim):
-    """PyTorch takes lists, and reads an empty one as every axis."""
+def axis_of(x, dim):
+    """PyTorch takes lists, reads an empty one as every axis, and gives scalars an axis."""
+    if not x.ndim:
+        return None
     return tuple(dim) or None if isinstance(dim, list | tuple) else dim
 
 
 def reduction(function):
     def call(x, dim=None, keepdim=False):
-        return function(x, axis_of(dim), keepdims=keepdim)
+        return function(x, axis_of(x, dim), keepdims=keepdim)
 
     return call
 
@@ -103,7 +136,7 @@ def spread(function):
         if isinstance(dim, bool):
             dim, unbiased = None, dim
         correction = int(unbiased is not False) if correction is None else correction
-        return function(x, axis_of(dim), correction=correction, keepdims=keepdim)
+        return function(x, axis_of(x, dim), correction=correction, keepdims=keepdim)
 
     return call
 
@@ -115,28 +148,58 @@ def last(shape):
 def torch_cross_entropy(x, target, weight=None, ignore_index=-100, reduction="mean"):
     if weight is not None or target.is_floating_point():
         raise LeftOut("class weights or probabilities")
-    return tr.cross_entropy(x, target, axis=min(1, x.ndim - 1), ignore_index=ignore_index, reduction=reduction)
+    return tr.cross_entropy(
+        x, target, axis=min(1, x.ndim - 1), ignore_index=ignore_index, reduction=reduction
+    )
 
 
-def torch_instance_norm(x, running_mean=None, running_var=None, weight=None, bias=None, use_input_stats=True, momentum=0.1, eps=1e-5):
+def torch_instance_norm(
+    x,
+    running_mean=None,
+    running_var=None,
+    weight=None,
+    bias=None,
+    use_input_stats=True,
+    momentum=0.1,
+    eps=1e-5,
+):
     if use_input_stats:
         return tr.group_norm(x, x.shape[1], weight, bias, eps=eps)
     return tr.batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
 
 
+def torch_batch_norm(x, *arguments, **options):
+    if x.ndim < 2:
+        raise LeftOut("no channel axis")
+    return tr.batch_norm(x, *arguments, **options)
+
+
 TORCH = {
-    **{name: reduction(getattr(tr, name)) for name in ("sum", "prod", "mean", "argmax", "argmin", "nansum", "nanmean", "logsumexp")},
-    "amax": reduction(tr.max), "amin": reduction(tr.min), "aminmax": reduction(tr.minmax),
-    "var": spread(tr.var), "std": spread(tr.std),
+    **{
+        name: reduction(getattr(tr, name))
+        for name in ("sum", "prod", "mean", "argmax", "argmin", "nansum", "nanmean", "logsumexp")
+    },
+    "amax": reduction(tr.max),
+    "amin": reduction(tr.min),
+    "aminmax": reduction(tr.minmax),
+    "var": spread(tr.var),
+    "std": spread(tr.std),
     "var_mean": lambda *args, **options: spread(tr.mean_var)(*args, **options)[::-1],
-    "linalg.vector_norm": lambda x, ord=2, dim=None, keepdim=False: tr.vector_norm(x, ord, axis_of(dim), keepdims=keepdim),
-    "softmax": tr.softmax, "log_softmax": tr.log_softmax,
+    "linalg.vector_norm": lambda x, ord=2, dim=None, keepdim=False: tr.vector_norm(
+        x, ord, axis_of(x, dim), keepdims=keepdim
+    ),
+    "softmax": tr.softmax,
+    "log_softmax": tr.log_softmax,
     "nn.functional.normalize": lambda x, p=2, dim=1, eps=1e-12: tr.normalize(x, p, dim, eps=eps),
-    "nn.functional.layer_norm": lambda x, shape, *p, **options: tr.layer_norm(x, *p, axis=last(shape), **options),
-    "nn.functional.rms_norm": lambda x, shape, *p, eps=2**-52: tr.rms_norm(x, *p, axis=last(shape), eps=eps),
+    "nn.functional.layer_norm": lambda x, shape, *p, **options: tr.layer_norm(
+        x, *p, axis=last(shape), **options
+    ),
+    "nn.functional.rms_norm": lambda x, shape, *p, eps=2**-52: tr.rms_norm(
+        x, *p, axis=last(shape), eps=eps
+    ),
     "nn.functional.group_norm": tr.group_norm,
     "nn.functional.instance_norm": torch_instance_norm,
-    "nn.functional.batch_norm": tr.batch_norm,
+    "nn.functional.batch_norm": torch_batch_norm,
     "nn.functional.cross_entropy": torch_cross_entropy,
 }
 
@@ -150,17 +213,34 @@ def test_pytorch_sample_inputs():
             continue
         for case in info.sample_inputs("cpu", torch.float64):
             try:
-                if case.kwargs.get("dtype") or any(isinstance(each, torch.dtype) for each in case.args):
+                if case.kwargs.get("dtype") or any(
+                    isinstance(each, torch.dtype) for each in case.args
+                ):
                     raise LeftOut("a dtype argument")
                 if case.kwargs.get("eps", 0) < 0:
                     raise LeftOut("negative eps")
-                arguments = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, (case.input, *case.args))
+                arguments = torch.utils._pytree.tree_map_only(
+                    torch.Tensor, torch.clone, (case.input, *case.args)
+                )
                 result = TORCH[info.name](*arguments, **case.kwargs)
             except LeftOut as reason:
                 counts[str(reason)] += 1
                 continue
             with warnings.catch_warnings(action="ignore"):
                 expected = info.op(case.input, *case.args, **case.kwargs)
-            torch.testing.assert_close(result, expected, rtol=1e-11, atol=1e-11, equal_nan=True, msg=lambda text, c=case, i=info: f"{i.name} {c}: {text}")
+            torch.testing.assert_close(
+                result,
+                expected,
+                rtol=1e-11,
+                atol=1e-11,
+                equal_nan=True,
+                msg=lambda text, c=case, i=info: f"{i.name} {c}: {text}",
+            )
             counts["passed"] += 1
-    assert counts == {}
+    assert counts == {
+        "passed": 554,
+        "class weights or probabilities": 13,
+        "negative eps": 6,
+        "a dtype argument": 2,
+        "no channel axis": 2,
+    }

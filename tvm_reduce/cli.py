@@ -28,11 +28,22 @@ from .tuning.contest import Contest
 from .tuning.tuner import tuner
 from .tuning.workload import read_workload
 
-app = typer.Typer(help="Tune, build and inspect tvm_reduce's kernels.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Tune, build and inspect tvm_reduce's kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-Ops = Annotated[list[str] | None, typer.Option("--op", metavar="NAME", help="Only this function. May be repeated.")]
-Workload = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Only the calls in this file, from tr.record.")]
+Ops = Annotated[
+    list[str] | None,
+    typer.Option("--op", metavar="NAME", help="Only this function. May be repeated."),
+]
+Workload = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="Only the calls in this file, from tr.record."),
+]
 
 
 @contextmanager
@@ -81,15 +92,25 @@ def tune(
     with _command():
         ops, cpu = kernel_ops(op or list(PUBLIC_OPS)), target_cpu()
         settings.use(Settings(cpu))
-        calls = [each for each in read_workload(workload, to_run=True) if not op or each[0].op in ops] if workload else None
+        calls = (
+            [each for each in read_workload(workload, to_run=True) if not op or each[0].op in ops]
+            if workload
+            else None
+        )
         if not importlib.util.find_spec("xgboost"):
-            raise RuntimeError('tuning needs XGBoost: install tvm-reduce with its extra, as in pip install ".[tune]"')
+            raise RuntimeError(
+                'tuning needs XGBoost: install tvm-reduce with its extra, as in pip install ".[tune]"'
+            )
         with tuner(cpu, console.print) as own, _progress() as progress:
             start, seconds = time.monotonic(), minutes * 60
             bar = progress.add_task("measuring when threads pay", total=seconds)
             own.measure_threads()
             families = {OPS[name].family for name in ops}
-            contests = own.general_contests(families) if calls is None else own.workload_contests(calls, start + seconds)
+            contests = (
+                own.general_contests(families)
+                if calls is None
+                else own.workload_contests(calls, start + seconds)
+            )
 
             def show(contest: Contest) -> None:
                 progress.update(bar, description=str(contest), completed=time.monotonic() - start)
@@ -97,13 +118,19 @@ def tune(
                     console.print(f"[{time.monotonic() - start:4.0f} s] {contest}")
 
             # Exporting comes out of the same budget.
-            own.run(contests, lambda: start + seconds - 1.5 - 0.08 * sum(bool(each.batches) for each in contests), show)
+            own.run(
+                contests,
+                lambda: start + seconds - 1.5 - 0.08 * sum(bool(each.batches) for each in contests),
+                show,
+            )
         tuned = [each for each in contests if each.tuned_seconds > 0]
         cases = (contest.cases[0] for contest in tuned)
         folder = _build(builder.wanted(builder.kernels_of(cases, Settings(cpu))), cpu)
         _print_gains(tuned)
         if len(tuned) < len(contests):
-            console.print(f"{len(contests) - len(tuned)} of {len(contests)} had no turn; another run starts with those")
+            console.print(
+                f"{len(contests) - len(tuned)} of {len(contests)} had no turn; another run starts with those"
+            )
         console.print(f"records: {records.user_log(cpu)}\nlibraries: {folder}")
 
 
@@ -111,28 +138,44 @@ def tune(
 def build(
     op: Ops = None,
     workload: Workload = None,
-    target: Annotated[list[str] | None, typer.Option(metavar="CPU", help="x86-64-v3, x86-64-v4 or an LLVM CPU name. May be repeated. Default: this CPU.")] = None,
-    output: Annotated[Path | None, typer.Option(file_okay=False, help="Write a bundle here, or add to one.")] = None,
-    dtype: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: the four float types.")] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CPU",
+            help="x86-64-v3, x86-64-v4 or an LLVM CPU name. May be repeated. Default: this CPU.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Write a bundle here, or add to one.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="May be repeated. Default: the four float types.")
+    ] = None,
 ) -> None:
     """Build kernels ahead of time, into the store or into a bundle."""
     with _command():
         ops = kernel_ops(op or list(PUBLIC_OPS))
         if unknown := set(dtype or ()) - set(ITEMSIZE):
-            raise ValueError(f"dtype {unknown.pop()!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}")
+            raise ValueError(
+                f"dtype {unknown.pop()!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}"
+            )
         settings.use(Settings(target_cpu()))
         cases = [case for case, _ in read_workload(workload, to_run=False)] if workload else []
         pairs = [(case.op, case.dtype) for case in cases]
         if op or not workload:
             pairs += [(name, own) for name in ops for own in dtype or FLOATS]
         describer = Worker()
-        cpus = [describer.call("compiler.library:describe", name) for name in target or ()] or [target_cpu()]
+        cpus = [describer.call("compiler.library:describe", name) for name in target or ()] or [
+            target_cpu()
+        ]
         describer.stop()
         if output:
             builder.check_bundle_folder(output)
         for cpu in cpus:
             own = Settings(cpu)
-            libraries = builder.wanted([*general_kernels(pairs, own), *builder.kernels_of(cases, own)])
+            libraries = builder.wanted(
+                [*general_kernels(pairs, own), *builder.kernels_of(cases, own)]
+            )
             folder = _build(libraries, cpu)
             if output:
                 builder.pack(list(libraries), folder, own, output)
@@ -144,16 +187,31 @@ def info() -> None:
     """Show the CPU, the threads, the store, and whose decisions each kernel uses."""
     with _command():
         own = settings.current()
-        console.print(f"cpu: {host().name} ({host().level})\ntarget: {own.cpu.name}\nstore: {folders.root()}")
+        console.print(
+            f"cpu: {host().name} ({host().level})\ntarget: {own.cpu.name}\nstore: {folders.root()}"
+        )
         if own.bundle:
             console.print(f"bundle: {own.bundle.folder}")
-        console.print(f"threads: {threads.get_num_threads()}, from about {own.thread_work // 1024} KiB of summing")
+        console.print(
+            f"threads: {threads.get_num_threads()}, from about {own.thread_work // 1024} KiB of summing"
+        )
         table = Table("kernels", "decisions", box=None)
-        recorded = [(Task(*task.split("/")), call) for task, call in own.winners if call and task.count("/") == 2]
+        recorded = [
+            (Task(*task.split("/")), call)
+            for task, call in own.winners
+            if call and task.count("/") == 2
+        ]
         for task, call in [*((task, "") for task in sorted(general_tasks())), *recorded]:
             _, source, stale = own.choice(task, call)
-            table.add_row(" ".join(call.split()[:3]) or str(task), source + " (a stale record is not applied)" * stale)
+            table.add_row(
+                " ".join(call.split()[:3]) or str(task),
+                source + " (a stale record is not applied)" * stale,
+            )
         console.print(table)
         for family in dict.fromkeys(task.family for task in general_tasks()):
-            members = (name for name, ops in PUBLIC_OPS.items() if OPS[ops[-1 if name == "vector_norm" else 0]].family == family)
+            members = (
+                name
+                for name, ops in PUBLIC_OPS.items()
+                if OPS[ops[-1 if name == "vector_norm" else 0]].family == family
+            )
             console.print(f"{family}: {', '.join(members)}")

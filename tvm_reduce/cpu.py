@@ -14,7 +14,13 @@ _LATER = {
     f"avx512_{part}": f"avx512{part}"
     for part in ("bf16", "bitalg", "fp16", "vbmi2", "vnni", "vpopcntdq")
 } | {name: name for name in ("avx512vbmi", "avx512ifma", "gfni", "sse4a", "fma4", "xop", "tbm")}
-FEATURES = _V2 | _V3 | _V4 | _LATER | {"avx_vnni": "avxvnni", "avx_ifma": "avxifma", "apx_f": "egpr", "3dnowprefetch": "prfchw"}
+FEATURES = (
+    _V2
+    | _V3
+    | _V4
+    | _LATER
+    | {"avx_vnni": "avxvnni", "avx_ifma": "avxifma", "apx_f": "egpr", "3dnowprefetch": "prfchw"}
+)
 """Linux's and LLVM's names for every extension that LLVM may use in these kernels."""
 LEVELS = {"x86-64-v4": _V2 | _V3 | _V4, "x86-64-v3": _V2 | _V3, "x86-64-v2": _V2}
 

@@ -23,7 +23,11 @@ class KernelUse(NamedTuple):
 
     def __str__(self) -> str:
         decisions = " ".join(f"{name}={value}" for name, value in sorted(self.decisions.items()))
-        notes = [self.source, *["stale record ignored"] * self.stale, *["shape compiled in"] * self.shape_compiled_in]
+        notes = [
+            self.source,
+            *["stale record ignored"] * self.stale,
+            *["shape compiled in"] * self.shape_compiled_in,
+        ]
         return f"{self.name} ({', '.join(notes)}): {decisions}"
 
 
@@ -41,7 +45,13 @@ class Explanation:
         return next((use.pattern for use in self.kernels if "widen" not in use.name), "pieces")
 
     def __str__(self) -> str:
-        facts = {"cpu": self.cpu, "threads": self.threads, "store": self.store, "bundle": self.bundle, "pattern": self.pattern}
+        facts = {
+            "cpu": self.cpu,
+            "threads": self.threads,
+            "store": self.store,
+            "bundle": self.bundle,
+            "pattern": self.pattern,
+        }
         lines = [f"{name}: {value}" for name, value in facts.items() if value]
         return "\n".join([*lines, *(f"kernel: {use}" for use in self.kernels)])
 
@@ -68,12 +78,20 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         site: Site = caught.args[0]
     else:
         raise ValueError(f"{fn!r} ran no tvm_reduce kernel")
-    plan = site.prepared.plan(site.x, site.parameters, None if site.out is None else view_of(site.out))
+    plan = site.prepared.plan(
+        site.x, site.parameters, None if site.out is None else view_of(site.out)
+    )
     own, uses, most = settings.current(), [], 1
     if plan:
         for launch in plan.launches:
             kernel, most = launch.kernel, max(most, launch.threads)
             _, source, stale = own.choice(kernel.task, plan.problem.signature)
-            uses.append(KernelUse(kernel.name, kernel.pattern, launch.decisions, source, stale, bool(kernel.fixed)))
+            uses.append(
+                KernelUse(
+                    kernel.name, kernel.pattern, launch.decisions, source, stale, bool(kernel.fixed)
+                )
+            )
     bundle = own.bundle and str(own.bundle.folder)
-    return Explanation(own.cpu.name, min(most, threads.get_num_threads()), str(folders.root()), bundle, tuple(uses))
+    return Explanation(
+        own.cpu.name, min(most, threads.get_num_threads()), str(folders.root()), bundle, tuple(uses)
+    )

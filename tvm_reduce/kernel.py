@@ -79,6 +79,8 @@ class Kernel:
 
 def library_name(kernel: Kernel, decisions: Decisions) -> str:
     """Differs wherever the compiled code would."""
-    compiled = sorted(item for item in decisions.items() if item[0] not in ("tile", "distance", "fixed"))
+    compiled = sorted(
+        item for item in decisions.items() if item[0] not in ("tile", "distance", "fixed")
+    )
     identity = repr((REVISION, kernel.program.digest, kernel.fixed, compiled))
     return f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.so"

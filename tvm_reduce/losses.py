@@ -11,10 +11,10 @@ import numpy as np
 from .calls.arrays import dtype_of, is_recorded, is_tensor, plain, view_of
 from .calls.dispatch import run
 from .calls.forms import Form, bind
-from .maths.declare import Role
 from .dtypes import numpy_dtype, real_type
+from .maths.declare import Role
 
-MOST_LOSSES = 1 << 15
+MOST_LOSSES = 1 << 16
 """A sum or mean holds no more losses at a time than this, or than 1 in 512 of the logits."""
 _WHOLE: Form = ("along", None, False, type(None))
 _TOTALS = {"mean": "mean_loss", "sum": "total_loss"}
@@ -53,13 +53,17 @@ def cross_entropy(
         result = run("cross_entropy", form, logits, scalars, None, (target,))
         invalid = math.prod(result.shape) and run("nanmin", _WHOLE, result).item() < 0
     elif math.prod(target.shape) <= MOST_LOSSES:
-        result = run(_TOTALS[reduction], _WHOLE, run("marked_losses", form, logits, scalars, None, (target,)))
-        invalid = result.item() < 0
+        result = run(
+            _TOTALS[reduction], _WHOLE, run("marked_losses", form, logits, scalars, None, (target,))
+        )
+        invalid = float(result) < 0
         if result.dtype != logits.dtype:
             result = _scalar_like(logits, result.item())
     else:
         total, used, invalid = _tally_in_pieces(form, logits, target, scalars)
-        result = _scalar_like(logits, total if reduction == "sum" else total / used if used else math.nan)
+        result = _scalar_like(
+            logits, total if reduction == "sum" else total / used if used else math.nan
+        )
     if invalid:
         raise _index_error(logits.shape[axis], target, ignore_index)
     return result if out is None else run("max", ("along", (), False, tuple), result, (), out)
@@ -68,7 +72,9 @@ def cross_entropy(
 def _scalar_like(logits: Any, value: float) -> Any:
     dtype = dtype_of(plain(logits, "logits"))
     if is_tensor(logits):
-        return (logits if logits.is_floating_point() else logits.new_empty(0).double()).new_full((), value)
+        return (logits if logits.is_floating_point() else logits.new_empty(0).double()).new_full(
+            (), value
+        )
     with np.errstate(over="ignore"):
         return numpy_dtype(dtype if "float" in dtype else real_type(dtype)).type(value)
 
@@ -83,7 +89,9 @@ def _pieces(logits: Any, target: Any, most: int) -> Iterator[tuple[Any, Any]]:
         yield from _pieces(*halves, most)
 
 
-def _tally_in_pieces(form: Form, logits: Any, target: Any, scalars: tuple[int]) -> tuple[float, int, int]:
+def _tally_in_pieces(
+    form: Form, logits: Any, target: Any, scalars: tuple[int]
+) -> tuple[float, int, int]:
     logits, target = view_of(plain(logits, "logits")), view_of(plain(target, "target"))
     binding = bind(form, logits.shape)
     binding.check("target", Role.OUTPUT, target.shape)

@@ -27,7 +27,9 @@ def softmax(x: Any, axis: Axis = -1, *, out: Any = None) -> Any:
     return run("softmax", ("along", axis, False, type(axis)), x, (), out)
 
 
-def normalize(x: Any, ord: float = 2, axis: Axis = -1, *, eps: float = 1e-12, out: Any = None) -> Any:
+def normalize(
+    x: Any, ord: float = 2, axis: Axis = -1, *, eps: float = 1e-12, out: Any = None
+) -> Any:
     """`x / max(vector_norm(x, ord, axis), eps)`."""
     op, order = norm_op("normalize", ord)
     return run(op, ("along", axis, False, type(axis)), x, (order, _epsilon(eps)), out)
@@ -39,17 +41,38 @@ def affine_channel(x: Any, scale: Any, bias: Any, *, channel_axis: int = 1, out:
     return run("affine_channel", form, x, (), out, (scale, bias))
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, axis: Axis = -1, eps: float = 1e-5, out: Any = None) -> Any:
+def layer_norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    out: Any = None,
+) -> Any:
     """`(x - mean) / sqrt(var + eps) * weight + bias`. The parameters have the shape of `axis`."""
-    return run("layer_norm", ("along", axis, False, type(axis)), x, (_epsilon(eps),), out, (weight, bias))
+    return run(
+        "layer_norm", ("along", axis, False, type(axis)), x, (_epsilon(eps),), out, (weight, bias)
+    )
 
 
-def rms_norm(x: Any, weight: Any = None, *, axis: Axis = -1, eps: float = 1e-5, out: Any = None) -> Any:
+def rms_norm(
+    x: Any, weight: Any = None, *, axis: Axis = -1, eps: float = 1e-5, out: Any = None
+) -> Any:
     """`x / sqrt(mean(x**2) + eps) * weight`."""
     return run("rms_norm", ("along", axis, False, type(axis)), x, (_epsilon(eps),), out, (weight,))
 
 
-def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, *, channel_axis: int = 1, eps: float = 1e-5, out: Any = None) -> Any:
+def group_norm(
+    x: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    out: Any = None,
+) -> Any:
     """`layer_norm` over each sample's groups of channels, with one weight and bias per channel."""
     form = ("groups", channel_axis, num_groups, type(channel_axis))
     return run("layer_norm", form, x, (_epsilon(eps),), out, (weight, bias))
@@ -80,7 +103,9 @@ def batch_norm(
     if not training:
         return run("batch_norm", form, x, (_epsilon(eps),), out, parameters)
     scalars = (number(momentum, "momentum"), _epsilon(eps))
-    running = {} if running_mean is None else {"running_mean": running_mean, "running_var": running_var}
+    running = (
+        {} if running_mean is None else {"running_mean": running_mean, "running_var": running_var}
+    )
     for name, statistic in running.items():
         _check_running(statistic, name)
     result, *updated = run("batch_norm_training", form, x, scalars, out, parameters)

@@ -22,7 +22,9 @@ def _describe(site: Site) -> dict[str, Any]:
     entry: dict[str, Any] = {"op": site.prepared.step.op, "dtype": x.dtype.name, "shape": x.shape}
     if not x.flags.c_contiguous:
         entry["strides"] = [stride // x.itemsize for stride in x.strides]
-    entry["channel_axis" if form.endswith(("channels", "groups")) else "axis"] = np.asarray(axis).tolist()
+    entry["channel_axis" if form.endswith(("channels", "groups")) else "axis"] = np.asarray(
+        axis
+    ).tolist()
     if form.endswith("groups"):
         entry["num_groups"] = int(option)
     return entry if site.out is None else entry | {"out": True}
@@ -44,6 +46,9 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         with observed(note):
             yield
     finally:
-        calls = [json.dumps(json.loads(entry) | {"count": count}) for entry, count in counts.most_common()]
+        calls = [
+            json.dumps(json.loads(entry) | {"count": count})
+            for entry, count in counts.most_common()
+        ]
         lines = ",".join(f"\n  {call}" for call in calls)
         write_whole(file, f'{{"format": {FORMAT}, "calls": [{lines}\n]}}\n'.encode())

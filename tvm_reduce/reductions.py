@@ -35,30 +35,68 @@ def _correction(correction: float, ddof: float | None) -> tuple[float]:
     return (ddof if type(ddof) is int else number(ddof, "ddof"),)
 
 
-def vector_norm(x: Any, ord: float = 2, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
+def vector_norm(
+    x: Any, ord: float = 2, axis: Axis = None, *, keepdims: bool = False, out: Any = None
+) -> Any:
     """`sum(abs(x)**ord)**(1/ord)` for any real order. 0 counts nonzeros; +-inf give extremes."""
     op, order = norm_op("norm", ord)
     return run(op, ("along", axis, keepdims, type(axis)), x, (order,), out)
 
 
-def var(x: Any, axis: Axis = None, *, correction: float = 0, ddof: float | None = None, keepdims: bool = False, out: Any = None) -> Any:
+def var(
+    x: Any,
+    axis: Axis = None,
+    *,
+    correction: float = 0,
+    ddof: float | None = None,
+    keepdims: bool = False,
+    out: Any = None,
+) -> Any:
     """The variance, `sum((x - mean)**2) / (n - correction)`. `ddof` is another name for that."""
     return run("var", ("along", axis, keepdims, type(axis)), x, _correction(correction, ddof), out)
 
 
-def std(x: Any, axis: Axis = None, *, correction: float = 0, ddof: float | None = None, keepdims: bool = False, out: Any = None) -> Any:
+def std(
+    x: Any,
+    axis: Axis = None,
+    *,
+    correction: float = 0,
+    ddof: float | None = None,
+    keepdims: bool = False,
+    out: Any = None,
+) -> Any:
     """The square root of `var`."""
     return run("std", ("along", axis, keepdims, type(axis)), x, _correction(correction, ddof), out)
 
 
-def nanvar(x: Any, axis: Axis = None, *, correction: float = 0, ddof: float | None = None, keepdims: bool = False, out: Any = None) -> Any:
+def nanvar(
+    x: Any,
+    axis: Axis = None,
+    *,
+    correction: float = 0,
+    ddof: float | None = None,
+    keepdims: bool = False,
+    out: Any = None,
+) -> Any:
     """`var` of the elements that are not NaN."""
-    return run("nanvar", ("along", axis, keepdims, type(axis)), x, _correction(correction, ddof), out)
+    return run(
+        "nanvar", ("along", axis, keepdims, type(axis)), x, _correction(correction, ddof), out
+    )
 
 
-def nanstd(x: Any, axis: Axis = None, *, correction: float = 0, ddof: float | None = None, keepdims: bool = False, out: Any = None) -> Any:
+def nanstd(
+    x: Any,
+    axis: Axis = None,
+    *,
+    correction: float = 0,
+    ddof: float | None = None,
+    keepdims: bool = False,
+    out: Any = None,
+) -> Any:
     """`std` of the elements that are not NaN."""
-    return run("nanstd", ("along", axis, keepdims, type(axis)), x, _correction(correction, ddof), out)
+    return run(
+        "nanstd", ("along", axis, keepdims, type(axis)), x, _correction(correction, ddof), out
+    )
 
 
 def sum(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
@@ -141,7 +179,14 @@ def minmax(x: Any, axis: Axis = None, *, keepdims: bool = False) -> MinMax:
     return _named(MinMax, run("minmax", ("along", axis, keepdims, type(axis)), x))
 
 
-def mean_var(x: Any, axis: Axis = None, *, correction: float = 0, ddof: float | None = None, keepdims: bool = False) -> MeanVar:
+def mean_var(
+    x: Any,
+    axis: Axis = None,
+    *,
+    correction: float = 0,
+    ddof: float | None = None,
+    keepdims: bool = False,
+) -> MeanVar:
     """`mean` and `var` in one trip through memory."""
     form = ("along", axis, keepdims, type(axis))
     return _named(MeanVar, run("mean_var", form, x, _correction(correction, ddof)))
@@ -149,4 +194,7 @@ def mean_var(x: Any, axis: Axis = None, *, correction: float = 0, ddof: float | 
 
 def batch_norm_stats(x: Any, *, channel_axis: int = 1) -> BatchNormStats:
     """Each channel's mean and `sum((x - mean)**2)`; float32 for half input."""
-    return _named(BatchNormStats, run("batch_norm_stats", ("channels", channel_axis, 0, type(channel_axis)), x))
+    return _named(
+        BatchNormStats,
+        run("batch_norm_stats", ("channels", channel_axis, 0, type(channel_axis)), x),
+    )

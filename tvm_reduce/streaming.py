@@ -15,7 +15,7 @@ from .calls.arrays import plain, view_of
 from .calls.dispatch import run
 from .calls.forms import bind
 from .maths import moments
-from .planning.pieces import Array
+from .planning.pieces import Array, Job
 from .planning.planner import Step
 from .planning.states import finish
 from .reductions import Axis, number
@@ -28,8 +28,10 @@ State = list[Array]
 
 def _finish(op: str, states: list[State], correction: float = 0) -> State:
     stacked = [np.stack(field) for field in zip(*states)]
-    results = finish(Step(op, "float64", "finish"), stacked, (0,), {"correction": correction})
-    return [result[0, ...] for result in results]
+    job = Job.whole(
+        Step(op, "float64", "whole"), {"x": stacked[0]}, (0,), {"correction": correction}
+    )
+    return [result[0, ...] for result in finish(job, stacked)]
 
 
 class Moments:
@@ -67,7 +69,9 @@ class Moments:
         count = int(np.prod([view.shape[axis] for axis in bind(form, view.shape).axes]))
         if count:
             state = run("moments", form, view)
-            self._add([np.asarray(field, dtype) for field, dtype in zip(state, _FIELDS.values())], count)
+            self._add(
+                [np.asarray(field, dtype) for field, dtype in zip(state, _FIELDS.values())], count
+            )
         return self
 
     def merge(self, other: Moments) -> Moments:
@@ -108,7 +112,11 @@ class Moments:
         axis = saved["axis"].tolist() if "axis" in saved else None
         self.axis = tuple(axis) if isinstance(axis, list) else axis
         self._count = int(saved["count"])
-        self._levels = [[np.asarray(saved[name], dtype) for name, dtype in _FIELDS.items()]] if self._count else []
+        self._levels = (
+            [[np.asarray(saved[name], dtype) for name, dtype in _FIELDS.items()]]
+            if self._count
+            else []
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to `path`, in NumPy's .npz format. A crash leaves the old file whole."""

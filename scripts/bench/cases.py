@@ -16,7 +16,13 @@ CORE = {
     "batch_norm_stats": "batch_norm_stats",
     "affine_channel": "affine_channel",
 }
-PER_CHANNEL = ("batch_norm_stats", "affine_channel", "batch_norm", "batch_norm_training", "group_norm")
+PER_CHANNEL = (
+    "batch_norm_stats",
+    "affine_channel",
+    "batch_norm",
+    "batch_norm_training",
+    "group_norm",
+)
 MAPS = ("log_softmax", "softmax", "normalize", "layer_norm", "rms_norm", *PER_CHANNEL[1:])
 PLAIN = ("sum", "prod", "mean", "max", "min", "minmax", "argmax", "argmin", "logsumexp", "mean_var")
 NAN_SKIPPING = ("nansum", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin")
@@ -178,7 +184,11 @@ def backward_cases(seed: int) -> list[Case]:
         "layer_norm": [((2048, 768), -1), ((rows, 96), -1), ((64, 768), -1)],
         "rms_norm": [((256, 4096), -1), ((rows, 384), -1)],
         "group_norm": [((2, 320, 48, 48), 1), ((2, 48, 48, 320), -1)],
-        "batch_norm_training": [((8, 256, 28, 28), 1), ((8, 28, 28, 256), -1), ((32, 512, 7, 7), 1)],
+        "batch_norm_training": [
+            ((8, 256, 28, 28), 1),
+            ((8, 28, 28, 256), -1),
+            ((32, 512, 7, 7), 1),
+        ],
     }
     cases = [Case(op, *each, backward=True) for op, own in shapes.items() for each in own]
     return [*cases, Case("layer_norm", (2048, 768), -1, "bfloat16", backward=True)]

@@ -38,7 +38,9 @@ def _ours(case: Case) -> Callable[..., Any]:
     if case.op == "group_norm":
         return lambda x, *rest, **out: tr.group_norm(x, GROUPS, *rest, **axis, **out)
     if case.op == "batch_norm_training":
-        return lambda x, *rest, **out: tr.batch_norm(x, None, None, *rest, training=True, **axis, **out)
+        return lambda x, *rest, **out: tr.batch_norm(
+            x, None, None, *rest, training=True, **axis, **out
+        )
     return partial(getattr(tr, case.op), **axis)
 
 
@@ -100,7 +102,9 @@ def array_formula(case: Case, xp: Any, special: Any) -> Callable[..., Any]:
 
     formulas = {
         "vector_norm": lambda x: xp.linalg.vector_norm(x, ord=case.ord, axis=axis),
-        "normalize": lambda x: x / xp.maximum(xp.linalg.vector_norm(x, axis=axis, keepdims=True), 1e-12),
+        "normalize": lambda x: (
+            x / xp.maximum(xp.linalg.vector_norm(x, axis=axis, keepdims=True), 1e-12)
+        ),
         "minmax": lambda x: (x.min(axis), x.max(axis)),
         "mean_var": lambda x: (x.mean(axis), x.var(axis)),
         "batch_norm_stats": statistics,
@@ -132,7 +136,10 @@ def float64_reference(case: Case, arrays: list[np.ndarray]) -> Timed:
         tensors = [t.double() if t.is_floating_point() else t for t in as_tensors(case, arrays)]
         return _with_backward(case, _torch_formula(case), tensors)
     stored = as_numpy(case, arrays)
-    wide = [each.astype("float64") if own.dtype.kind == "f" else each for each, own in zip(stored, arrays)]
+    wide = [
+        each.astype("float64") if own.dtype.kind == "f" else each
+        for each, own in zip(stored, arrays)
+    ]
     return partial(array_formula(case, np, scipy.special), *wide)
 
 
@@ -162,7 +169,9 @@ def _torch_formula(case: Case) -> Any:
 
     def statistics(x: Any) -> Any:
         # The statistics half of PyTorch's own batch norm, and much faster than var_mean.
-        mean, var = torch.batch_norm_update_stats(x if axis == 1 else x.movedim(axis, 1), None, None, 0.1)
+        mean, var = torch.batch_norm_update_stats(
+            x if axis == 1 else x.movedim(axis, 1), None, None, 0.1
+        )
         return mean, var.float() * (x.numel() // x.shape[axis])
 
     def real(x: Any) -> Any:
@@ -171,7 +180,11 @@ def _torch_formula(case: Case) -> Any:
     def nanvar(x: Any) -> Any:
         return (x - x.nanmean(axis, keepdim=True)).square().nanmean(axis)
 
-    shape = [-1 if i == axis % len(case.shape) else 1 for i in range(len(case.shape))] if case.op in PER_CHANNEL else []
+    shape = (
+        [-1 if i == axis % len(case.shape) else 1 for i in range(len(case.shape))]
+        if case.op in PER_CHANNEL
+        else []
+    )
     formulas = {
         "vector_norm": lambda x: torch.linalg.vector_norm(x, case.ord, axis),
         "var": lambda x: torch.var(x, axis, correction=0),
@@ -192,7 +205,9 @@ def _torch_formula(case: Case) -> Any:
         "rms_norm": lambda x, w: functional.rms_norm(x, w.shape, w, EPS),
         "group_norm": channels_first(lambda x, *p: functional.group_norm(x, GROUPS, *p)),
         "batch_norm": channels_first(functional.batch_norm),
-        "batch_norm_training": channels_first(lambda x, *p: functional.batch_norm(x, None, None, *p, True)),
+        "batch_norm_training": channels_first(
+            lambda x, *p: functional.batch_norm(x, None, None, *p, True)
+        ),
         "cross_entropy": functional.cross_entropy,
     }
     return formulas.get(case.op) or partial(getattr(torch, case.op), dim=axis)
@@ -205,7 +220,9 @@ def torch_eager(case: Case, arrays: list[np.ndarray]) -> Timed:
 def torch_compile(case: Case, arrays: list[np.ndarray]) -> Timed:
     import torch
 
-    if case.size_class == "tiny" or case.backward:  # Its guards alone take longer than an eager call.
+    if (
+        case.size_class == "tiny" or case.backward
+    ):  # Its guards alone take longer than an eager call.
         return None
     torch.compiler.reset()
     formula = _torch_formula(case)
@@ -216,7 +233,9 @@ def torch_compile(case: Case, arrays: list[np.ndarray]) -> Timed:
             var, mean = torch.var_mean(x.float(), case.other_axes, correction=0)
             return mean, var * count
 
-    return partial(torch.compile(lambda *all: formula(*all), dynamic=False), *as_tensors(case, arrays))
+    return partial(
+        torch.compile(lambda *all: formula(*all), dynamic=False), *as_tensors(case, arrays)
+    )
 
 
 def _nan_skipping(module: Any, case: Case, arrays: list[np.ndarray]) -> Timed:

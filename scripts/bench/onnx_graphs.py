@@ -9,7 +9,14 @@ import onnxruntime
 
 from .cases import GROUPS, PER_CHANNEL, Case
 
-_REDUCERS = {"sum": "Sum", "prod": "Prod", "mean": "Mean", "max": "Max", "min": "Min", "logsumexp": "LogSumExp"}
+_REDUCERS = {
+    "sum": "Sum",
+    "prod": "Prod",
+    "mean": "Mean",
+    "max": "Max",
+    "min": "Min",
+    "logsumexp": "LogSumExp",
+}
 
 
 def _body(case: Case) -> str | None:
@@ -43,7 +50,9 @@ def _body(case: Case) -> str | None:
         "rms_norm": "y = RMSNormalization(x, a)",
         "group_norm": f"y = GroupNormalization<num_groups={GROUPS}>(x, a, b)" if first else None,
         "batch_norm": "y = BatchNormalization(x, c, d, a, b)",
-        "affine_channel": "y = BatchNormalization<epsilon=0.0>(x, a, b, zeros, ones)" if first else "m = Mul(x, a)\n y = Add(m, b)",
+        "affine_channel": "y = BatchNormalization<epsilon=0.0>(x, a, b, zeros, ones)"
+        if first
+        else "m = Mul(x, a)\n y = Add(m, b)",
         "cross_entropy": "y = SoftmaxCrossEntropyLoss(x, a)",
     }
     return bodies.get(case.op)
@@ -53,8 +62,16 @@ def session_call(case: Case, arrays: list[np.ndarray]) -> Callable[[], Any] | No
     body = _body(case)
     if not body or case.backward or case.dtype in ("bfloat16", "uint8"):
         return None
-    x, *rest = (each.astype(case.dtype, copy=False) if each.dtype.kind == "f" else each for each in arrays)
-    axes = case.other_axes if case.op in PER_CHANNEL else range(x.ndim) if case.axis is None else case.axis
+    x, *rest = (
+        each.astype(case.dtype, copy=False) if each.dtype.kind == "f" else each for each in arrays
+    )
+    axes = (
+        case.other_axes
+        if case.op in PER_CHANNEL
+        else range(x.ndim)
+        if case.axis is None
+        else case.axis
+    )
     constants = dict(zip("abcd", rest)) | {"axes": np.array(axes, "int64", ndmin=1)}
     if case.op == "affine_channel":
         constants |= {"zeros": np.zeros_like(rest[0]), "ones": np.ones_like(rest[0])}
@@ -62,11 +79,17 @@ def session_call(case: Case, arrays: list[np.ndarray]) -> Callable[[], Any] | No
     graph = onnx.helper.make_graph(
         [onnx.parser.parse_node(line) for line in body.splitlines()],
         "case",
-        [onnx.helper.make_tensor_value_info("x", onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
+        [
+            onnx.helper.make_tensor_value_info(
+                "x", onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
+            )
+        ],
         [onnx.helper.make_empty_tensor_value_info(name) for name in outputs],
         [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 23)], ir_version=11)
+    model = onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid("", 23)], ir_version=11
+    )
     onnxruntime.set_default_logger_severity(3)
     session, feed = onnxruntime.InferenceSession(model.SerializeToString()), {"x": x}
     return lambda: session.run(outputs, feed)

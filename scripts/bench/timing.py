@@ -34,7 +34,11 @@ def _sample(result: Any) -> list[np.ndarray]:
     """Evenly spread elements of each result, to check."""
     samples = []
     for each in result if isinstance(result, tuple | list) else [result]:
-        flat = each.detach().double().numpy().ravel() if hasattr(each, "detach") else np.asarray(each).ravel()
+        flat = (
+            each.detach().double().numpy().ravel()
+            if hasattr(each, "detach")
+            else np.asarray(each).ravel()
+        )
         samples.append(flat[:: flat.size // SAMPLES | 1].astype("float64"))
     return samples
 
@@ -78,13 +82,20 @@ def _process(name: str) -> Iterator[Callable[[Case | None], Any]]:
 
 def _error(sample: list[np.ndarray], exact: list[np.ndarray]) -> float:
     """The largest difference, relative to the largest value."""
-    return max(float(np.nanmax(np.abs(a - b)) / np.nanmax(np.abs(b))) if np.array_equal(np.isnan(a), np.isnan(b)) else np.inf for a, b in zip(sample, exact))
+    return max(
+        float(np.nanmax(np.abs(a - b)) / np.nanmax(np.abs(b)))
+        if np.array_equal(np.isnan(a), np.isnan(b))
+        else np.inf
+        for a, b in zip(sample, exact)
+    )
 
 
 def measure(cases: Sequence[Case], names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """For each case, every library's median seconds and error, or why it failed."""
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
+    # Else glibc returns freed results to the system now and then, and luck decides who pays.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     with ExitStack() as stack:
         ask = {name: stack.enter_context(_process(name)) for name in (REFERENCE, *names)}
         for case in cases:
@@ -96,7 +107,10 @@ def measure(cases: Sequence[Case], names: Sequence[str]) -> Iterator[dict[str, A
             close = [name for name in able if rounds[0][name] < 0.02 + 4 * min(rounds[0].values())]
             rounds += [{name: ask[name](None) for name in close} for _ in range(ROUNDS - 1)]
             yield {
-                "seconds": {name: statistics.median(each[name] for each in rounds if name in each) for name in able},
+                "seconds": {
+                    name: statistics.median(each[name] for each in rounds if name in each)
+                    for name in able
+                },
                 "error": {name: _error(samples[name], exact) for name in able},
                 "failed": {name: why for name, why in samples.items() if isinstance(why, str)},
             }

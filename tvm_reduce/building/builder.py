@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -31,7 +32,10 @@ def kernels_of(cases: Iterable[Case], own: Settings) -> Iterator[tuple[Kernel, D
     """Just what these calls run."""
     settings.use(own)
     for plan in filter(None, map(Case.plan, cases)):
-        yield from ((launch.kernel, launch.decisions) for launch in plan.launches)
+        for kernel, decisions, *_ in plan.launches:
+            yield kernel, decisions
+            if kernel.fixed and kernel.length:  # Its presence tells the planner to use short rows.
+                yield replace(kernel, fixed=()), decisions
 
 
 def build_into_store(libraries: Wanted, cpu: Cpu, advance: Callable[[], None]) -> Path:

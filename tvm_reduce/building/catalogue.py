@@ -10,8 +10,10 @@ from ..maths.norms import NORMS
 from ..planning.frames import named
 from ..planning.planner import Step
 from ..runtime.settings import Settings
-from ..schedules.space import LONGEST_SHORT_ROW, SIZES
+from ..schedules.space import SIZES
 
+_USUAL_SHORT_ROWS = (2, 3, 4)
+"""Other lengths get a kernel of their own on demand, or run as medium rows from a bundle."""
 _PLAIN = "sum prod mean max min minmax argmax argmin logsumexp var std mean_var nansum nanmean nanvar nanstd nanmax nanmin batch_norm_stats affine_channel"
 _NORM_GRADIENTS = ("norm_backward", "parameter_gradients")
 PUBLIC_OPS: dict[str, tuple[str, ...]] = {
@@ -23,11 +25,19 @@ PUBLIC_OPS: dict[str, tuple[str, ...]] = {
     "layer_norm": ("layer_norm", "layer_norm_saving", *_NORM_GRADIENTS),
     "group_norm": ("layer_norm", "layer_norm_saving", *_NORM_GRADIENTS),
     "rms_norm": ("rms_norm", "rms_norm_saving", *_NORM_GRADIENTS),
-    "batch_norm": ("batch_norm", "batch_norm_training", "batch_norm_training_saving", "batch_norm_backward"),
+    "batch_norm": (
+        "batch_norm",
+        "batch_norm_training",
+        "batch_norm_training_saving",
+        "batch_norm_backward",
+    ),
     "cross_entropy": ("cross_entropy", "marked_losses", "cross_entropy_backward"),
 }
 """The kernel ops behind each public function."""
-_ON_LOSSES = {"cross_entropy": ("nanmin", "max"), "marked_losses": ("total_loss", "mean_loss", "tally")}
+_ON_LOSSES = {
+    "cross_entropy": ("nanmin", "max"),
+    "marked_losses": ("total_loss", "mean_loss", "tally"),
+}
 
 
 def kernel_ops(public: Iterable[str]) -> list[str]:
@@ -50,7 +60,9 @@ def _steps(op: str, dtype: str) -> Iterator[Step]:
         small = {each.dtype for each in (*step.program.inputs[1:], *fields)} | {dtype} & set(HALVES)
         yield from (Step("widen", own, "whole") for own in small)
     for follower in _ON_LOSSES.get(op, ()):
-        yield from _steps(follower, dtype if op == "cross_entropy" and dtype in FLOATS else real_type(dtype))
+        yield from _steps(
+            follower, dtype if op == "cross_entropy" and dtype in FLOATS else real_type(dtype)
+        )
 
 
 def _variants(step: Step) -> Iterator[Kernel]:
@@ -58,13 +70,19 @@ def _variants(step: Step) -> Iterator[Kernel]:
     for pattern in step.patterns if program.results else ():
         spreads = (False, True) if named(program, Role.PARAMETER) else (False,)
         if pattern == "short_rows":
-            yield from (Kernel(*step, pattern, length=n, spread=spreads[-1]) for n in range(2, LONGEST_SHORT_ROW + 1))
+            yield from (
+                Kernel(*step, pattern, length=n, spread=spreads[-1]) for n in _USUAL_SHORT_ROWS
+            )
         else:
             sizes = dict.fromkeys(step.size_class(size) for size in SIZES)
-            yield from (Kernel(*step, pattern, size, spread=spread) for size in sizes for spread in spreads)
+            yield from (
+                Kernel(*step, pattern, size, spread=spread) for size in sizes for spread in spreads
+            )
 
 
-def general_kernels(ops: Iterable[tuple[str, str]], settings: Settings) -> Iterator[tuple[Kernel, Decisions]]:
+def general_kernels(
+    ops: Iterable[tuple[str, str]], settings: Settings
+) -> Iterator[tuple[Kernel, Decisions]]:
     """For these (op, dtype) pairs, on any shape."""
     for step in dict.fromkeys(step for op, dtype in ops for step in _steps(op, dtype)):
         for kernel in _variants(step):

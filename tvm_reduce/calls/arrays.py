@@ -16,6 +16,7 @@ class Kind(NamedTuple):
     """What the call path needs from a type of array."""
 
     layout: Callable[[Any], Hashable]  # all that a plan depends on; None if this array is unusual
+    is_watched: Callable[[], bool]  # whether calls are being traced, so that none is usual
     address: Callable[[Any], int]
     view: Callable[[Any], Array]
     allocator: Callable[[Array, str], Callable[[Any], Any]]  # for results like a template
@@ -38,6 +39,7 @@ def _check_writable(array: Array, name: str) -> None:
 
 NUMPY = Kind(
     lambda array: (array.dtype, array.shape, array.strides),
+    lambda: False,
     array_address,
     lambda array: array,
     _numpy_allocator,
@@ -88,7 +90,11 @@ def plain(value: Any, name: str) -> Any:
 
 
 def dtype_of(array: Any) -> str:
-    return array.dtype.name if isinstance(array, np.ndarray) else str(array.dtype).removeprefix("torch.")
+    return (
+        array.dtype.name
+        if isinstance(array, np.ndarray)
+        else str(array.dtype).removeprefix("torch.")
+    )
 
 
 def view_of(array: Any) -> Array:

@@ -46,7 +46,9 @@ def observed(observer: Observer) -> Iterator[None]:
 def _prepare(site: Site) -> Callable[..., Any]:
     listeners = [observe(site) for observe in _observers]
     prepared, _, x, parameters, out = site
-    call = prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, out)
+    call = (
+        prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, out)
+    )
 
     def announced(*arguments: Any) -> Any:
         for listener in listeners:
@@ -71,12 +73,17 @@ def run(
     out: Any = None,
     parameters: Sequence[Any] = (),
 ) -> Any:
-    layout = (x.dtype, x.shape, x.strides) if type(x) is _ndarray else _layout(x)
+    layout: Hashable = None
+    if type(x) is _ndarray:
+        layout = (x.dtype, x.shape, x.strides)
+    elif (kind := KINDS.get(type(x))) and not kind.is_watched():
+        layout = kind.layout(x)
     call = None
     if layout:
         key: tuple[Hashable, ...] = (op, form, layout)
         for each in parameters:
-            key += ((each.dtype, each.shape, each.strides) if type(each) is _ndarray else _layout(each),)
+            kind = KINDS.get(type(each))
+            key += (kind.layout(each) if kind else _layout(each),)
         if out is not None:
             key += (_layout(out),)
         try:
@@ -88,19 +95,23 @@ def run(
     return call(x, parameters, scalars, out)
 
 
-def _unusual(op: str, form: Form, x: Any, scalars: tuple[float, ...], out: Any, parameters: Sequence[Any]) -> Any:
+def _unusual(
+    op: str, form: Form, x: Any, scalars: tuple[float, ...], out: Any, parameters: Sequence[Any]
+) -> Any:
     """A new layout, or arrays that have to be converted or handed on."""
-    if is_lazy(x):
-        from ..integrations import dask
-
-        return dask.run(op, form, x, scalars, out, parameters)
     if out is None and is_tensor(x) and any(map(is_recorded, (x, *parameters))):
         from ..integrations import autograd
 
         return autograd.run(op, form, x, scalars, parameters)
+    if is_lazy(x):
+        from ..integrations import dask
+
+        return dask.run(op, form, x, scalars, out, parameters)
     x = plain(x, "x")
     names = [each.name for each in step_for(op, dtype_of(x)).program.inputs[1:]]
-    parameters = [None if each is None else plain(each, name) for each, name in zip(parameters, names)]
+    parameters = [
+        None if each is None else plain(each, name) for each, name in zip(parameters, names)
+    ]
     target = None if out is None else destination(out, "out")
     layouts = [_layout(each) for each in (x, *parameters, *[target] * (out is not None))]
     try:

@@ -6,7 +6,9 @@ from ..maths.norms import NORMS
 
 _RESULTS: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("sum", "nansum", "exact_sum", "total_loss"), (0,)),
-    **dict.fromkeys(("mean", "nanmean", "var", "nanvar", "std", "nanstd", "mean_loss"), (math.nan,)),
+    **dict.fromkeys(
+        ("mean", "nanmean", "var", "nanvar", "std", "nanstd", "mean_loss"), (math.nan,)
+    ),
     **{f"norm_{order}": (0,) for order in NORMS if order != "neginf"},
     "prod": (1,),
     "logsumexp": (-math.inf,),

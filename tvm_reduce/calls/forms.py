@@ -41,7 +41,13 @@ class Binding(NamedTuple):
         def others(axes: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(axis for axis in range(len(self.shape)) if axis not in axes)
 
-        return Binding(self.shape, others(self.parameter_axes), self.parameter_shape, others(self.axes), self.result_shape)
+        return Binding(
+            self.shape,
+            others(self.parameter_axes),
+            self.parameter_shape,
+            others(self.axes),
+            self.result_shape,
+        )
 
 
 def _only(shape: Shape, axes: tuple[int, ...], keep: bool = True) -> Shape:
@@ -96,7 +102,9 @@ def groups(shape: Shape, axis: Any, num_groups: Any) -> Binding:
         raise ValueError("channel_axis cannot be 0, which is the batch axis")
     split = (*shape[:channel], count, shape[channel] // count, *shape[channel + 1 :])
     axes = tuple(i for i in range(1, len(split)) if i != channel)
-    return Binding(split, axes, _only(split, axes, keep=False), (channel, channel + 1), (shape[channel],))
+    return Binding(
+        split, axes, _only(split, axes, keep=False), (channel, channel + 1), (shape[channel],)
+    )
 
 
 FORMS: dict[str, Callable[[Shape, Any, Any], Binding]] = {

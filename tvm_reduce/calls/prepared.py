@@ -34,7 +34,9 @@ def step_for(op: str, dtype: str) -> Step:
 
 def phantom(shape: Sequence[int], strides: Sequence[int] | None, dtype: str) -> Array:
     """An array with a layout, C order by default, and no memory behind it."""
-    in_bytes = [stride * ITEMSIZE[dtype] for stride in strides or dense_strides(shape, range(len(shape)))]
+    in_bytes = [
+        stride * ITEMSIZE[dtype] for stride in strides or dense_strides(shape, range(len(shape)))
+    ]
     return as_strided(np.empty(1, f"i{ITEMSIZE[dtype]}"), shape, in_bytes).view(numpy_dtype(dtype))
 
 
@@ -44,10 +46,14 @@ class Prepared:
         self.step = step_for(op, dtype_of(x))
         self.binding = bind(form, view.shape)
         self.operands = self.step.program.inputs[1:]
-        self.defaults = [self._default(operand, given) for operand, given in zip(self.operands, parameters)]
+        self.defaults = [
+            self._default(operand, given) for operand, given in zip(self.operands, parameters)
+        ]
         if op.startswith("batch_norm_training") and 0 < view.size == self.binding.result_shape[0]:
             raise ValueError("x must have more than one value per channel in training")
-        self.templates = [self._template(view, role, dtype) for _, role, dtype in self.step.program.results]
+        self.templates = [
+            self._template(view, role, dtype) for _, role, dtype in self.step.program.results
+        ]
         self.allocators = [self.kind.allocator(each, each.dtype.name) for each in self.templates]
 
     def _default(self, operand: Operand, given: Any) -> Array | None:
@@ -66,16 +72,32 @@ class Prepared:
         if role is Role.ELEMENT:
             return phantom(x.shape, dense_strides(x.shape, memory_order(x)), dtype)
         shape, order = self.binding.view_of(role), memory_order(x.reshape(self.binding.shape))
-        return phantom(shape, dense_strides(shape, order), dtype).reshape(self.binding.result_shape, copy=False)
+        return phantom(shape, dense_strides(shape, order), dtype).reshape(
+            self.binding.result_shape, copy=False
+        )
 
     def _inputs(self, x: Any, parameters: Sequence[Any]) -> list[Array]:
-        return [view_of(x), *(view_of(each) if own is None else own for each, own in zip(parameters, self.defaults))]
+        return [
+            view_of(x),
+            *(
+                view_of(each) if own is None else own
+                for each, own in zip(parameters, self.defaults)
+            ),
+        ]
 
-    def job(self, x: Any, parameters: Sequence[Any], results: Sequence[Array], scalars: Sequence[float] = ()) -> Job:
+    def job(
+        self,
+        x: Any,
+        parameters: Sequence[Any],
+        results: Sequence[Array],
+        scalars: Sequence[float] = (),
+    ) -> Job:
         program, binding = self.step.program, self.binding
         arrays = {
             name: array.reshape(binding.view_of(role), copy=False)
-            for (name, role, _), array in zip(program.arrays, (*self._inputs(x, parameters), *results))
+            for (name, role, _), array in zip(
+                program.arrays, (*self._inputs(x, parameters), *results)
+            )
         }
         named = {each.name: value for each, value in zip(program.scalars, scalars)}
         return Job.whole(self.step, arrays, binding.axes, named)
@@ -86,18 +108,29 @@ class Prepared:
         problem = job.problem(may_stream=out is not None) if job.lead.size else None
         return problem and plan_or_none(problem, current())
 
-    def fill(self, x: Any, parameters: Sequence[Any], results: Sequence[Array], scalars: tuple[float, ...]) -> None:
+    def fill(
+        self,
+        x: Any,
+        parameters: Sequence[Any],
+        results: Sequence[Array],
+        scalars: tuple[float, ...],
+    ) -> None:
         """The way that works for any arrays."""
         job = self.job(x, parameters, results, scalars)
         if job.lead.size:
             job.run()
+        elif OPS[self.step.op].for_training:
+            for result in results:
+                result[...] = 0
         elif not job.size and not self.step.program.maps:
             for result, value in zip(results, results_of_nothing(self.step.op, scalars)):
                 result[...] = value
 
     def _addresses(self, parameters: Sequence[Any]) -> Callable[[Sequence[Any]], Iterable[int]]:
         readers = [
-            KINDS[type(given)].address if default is None else lambda _, own=default: array_address(own)
+            KINDS[type(given)].address
+            if default is None
+            else lambda _, own=default: array_address(own)
             for given, default in zip(parameters, self.defaults)
         ]
         if len(set(readers)) == 1:
@@ -106,11 +139,17 @@ class Prepared:
 
     def allocating(self, x: Any, parameters: Sequence[Any]) -> Callable[..., Any]:
         """The call for when there is no `out`. Small calls spend most of their time in here."""
-        plan, address, addresses = self.plan(x, parameters), self.kind.address, self._addresses(parameters)
+        plan, address, addresses = (
+            self.plan(x, parameters),
+            self.kind.address,
+            self._addresses(parameters),
+        )
         allocators, first = self.allocators, self.templates[0]
         unwrap = self.kind is NUMPY and not first.ndim
 
-        def in_pieces(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
+        def in_pieces(
+            x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None
+        ) -> Any:
             results = [allocate(x) for allocate in allocators]
             self.fill(x, parameters, [view_of(result) for result in results], scalars)
             results = [result[()] for result in results] if unwrap else results
@@ -140,7 +179,11 @@ class Prepared:
 
         if len(allocators) > 1:
             return several
-        return inlined if self.kind is NUMPY and first.flags.c_contiguous and not parameters else single
+        return (
+            inlined
+            if self.kind is NUMPY and first.flags.c_contiguous and not parameters
+            else single
+        )
 
     def writing(self, x: Any, parameters: Sequence[Any], out: Any) -> Callable[..., Any]:
         """The call that fills `out`."""
@@ -149,14 +192,25 @@ class Prepared:
             raise ValueError(f"out must have shape {wanted.shape}, not {view.shape}")
         floats = wanted.dtype.name in FLOATS and view.dtype.name in FLOATS
         if not floats and not np.can_cast(wanted.dtype, view.dtype, "same_kind"):
-            raise TypeError(f"out has dtype {view.dtype}, which cannot hold a {wanted.dtype} result")
-        plan, address, addresses = self.plan(x, parameters, view), self.kind.address, self._addresses(parameters)
+            raise TypeError(
+                f"out has dtype {view.dtype}, which cannot hold a {wanted.dtype} result"
+            )
+        plan, address, addresses = (
+            self.plan(x, parameters, view),
+            self.kind.address,
+            self._addresses(parameters),
+        )
         launch = plan.run if plan else None
         inputs = self._inputs(x, parameters)
-        bounds = [[end - array_address(each) for end in byte_bounds(each)] for each in (view, *inputs)]
+        bounds = [
+            [end - array_address(each) for end in byte_bounds(each)] for each in (view, *inputs)
+        ]
         (low, high), alignment = bounds[0], view.itemsize
         # An element is always read before its own result is written.
-        in_place = self.step.program.maps and (inputs[0].strides, inputs[0].itemsize) == (view.strides, alignment)
+        in_place = self.step.program.maps and (inputs[0].strides, inputs[0].itemsize) == (
+            view.strides,
+            alignment,
+        )
 
         def write(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], out: Any) -> Any:
             kind.before_writing(out, "out")

@@ -20,10 +20,12 @@ _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _grad_enabled = torch.is_grad_enabled
 
 
+def _is_watched() -> bool:
+    return _is_compiling() or _is_tracing() or forward_ad._current_level >= 0
+
+
 def _layout(tensor: torch.Tensor) -> Hashable:
-    if _is_compiling() or _is_tracing() or (tensor.requires_grad and _grad_enabled()):
-        return None
-    if not tensor.is_cpu or tensor.is_neg() or forward_ad._current_level >= 0:
+    if (tensor.requires_grad and _grad_enabled()) or not tensor.is_cpu or tensor.is_neg():
         return None
     try:
         # A tensor without storage of its own has no address.
@@ -78,5 +80,5 @@ def _before_writing(tensor: torch.Tensor, name: str) -> None:
 
 
 KINDS[torch.Tensor] = KINDS[torch.nn.Parameter] = Kind(
-    _layout, torch.Tensor.data_ptr, _view, _allocator, _before_writing
+    _layout, _is_watched, torch.Tensor.data_ptr, _view, _allocator, _before_writing
 )

@@ -43,6 +43,7 @@ def compile_kernel(kernel: Kernel, decisions: Decisions, cpu: Cpu) -> Any:
             tirx.transform.BindTarget(target.with_host(target)),
             tvm.s_tir.transform.ConvertBlocksToOpaque(),
             tvm.s_tir.transform.LowerOpaqueBlock(),
+            tirx.transform.UnrollLoop(),
             tirx.transform.AnnotateEntryFunc(),
             tirx.transform.MakePackedAPI(),
             tirx.transform.LowerTVMBuiltin(),

@@ -11,6 +11,7 @@ from tvm import tirx
 from ..dtypes import ITEMSIZE
 from .expressions import EFFECT, Expr
 from .nest import CACHE_LINE, Buffer, Stmt, address_of
+from .stages import PART
 
 _LLVM_TYPES = {"float16": "half", "float32": "float", "float64": "double"}
 
@@ -45,7 +46,9 @@ class Memory:
         if valid is None:
             return buffer[ramp]
         lanes = int(ramp.lanes)
-        return tirx.op.masked_load(f"{buffer.ty.dtype}x{lanes}", buffer, ramp, lane_mask(valid, lanes))
+        return tirx.op.masked_load(
+            f"{buffer.ty.dtype}x{lanes}", buffer, ramp, lane_mask(valid, lanes)
+        )
 
     def store(self, buffer: Buffer, value: Expr, ramp: Expr, valid: Expr | None) -> Stmt:
         if valid is None:
@@ -65,17 +68,20 @@ class Memory:
             ret i32 0 }}"""
         return tirx.Evaluate(tirx.call_extern("int32", name, address_of(buffer, ramp.base), value))
 
-    def _prefetching(self, load: Expr, ramp: Expr, prefetch: Prefetch) -> Expr:
-        buffer, name = self.arrays[prefetch.array], f"prefetch{prefetch.locality}{int(prefetch.write)}"
+    def touch(self, prefetch: Prefetch, offset: Expr, wanted: Expr = True) -> Expr:
+        """Prefetch one cache line. An address outside the array does no harm."""
+        buffer, write = self.arrays[prefetch.array], int(prefetch.write)
+        name = f"prefetch{prefetch.locality}{write}"
         self.helpers["llvm.prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
-        self.helpers[name] = f"""define i32 @{name}(i64 %address) {{
+        self.helpers[name] = f"""define i32 @{name}(i64 %address, i1 %wanted) {{
+            br i1 %wanted, label %fetch, label %done
+        fetch:
             %at = inttoptr i64 %address to ptr
-            call void @llvm.prefetch.p0(ptr %at, i32 {int(prefetch.write)}, i32 {prefetch.locality}, i32 1)
+            call void @llvm.prefetch.p0(ptr %at, i32 {write}, i32 {prefetch.locality}, i32 1)
+            br label %done
+        done:
             ret i32 0 }}"""
-        for lane in range(0, int(ramp.lanes), CACHE_LINE // ITEMSIZE[str(buffer.ty.dtype)]):
-            address = address_of(buffer, ramp.base + prefetch.ahead + lane)
-            load = tirx.Let(tirx.Var(EFFECT, "int32"), tirx.call_extern("int32", name, address), load)
-        return load
+        return tirx.call_extern("int32", name, address_of(buffer, offset + prefetch.ahead), wanted)
 
     def access(
         self,
@@ -85,17 +91,46 @@ class Memory:
         stream: bool = False,
     ) -> Stmt:
         """Rewrite a vectorised stage to touch only `valid` lanes of the caller's arrays."""
-        seen: list[Expr] = []
+
+        found: list[Stmt] = []
+
+        def on_loop(loop: Stmt) -> Stmt:
+            if not loop.loop_var.name.endswith(PART):
+                return loop
+            found.append(loop)
+            body = self._access_part(loop.body, loop.loop_var, valid, prefetches, stream)
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+
+        rewritten = tvm_ffi.structural_map(stage, (tirx.For, on_loop))
+        assert found, "a stage without its loop over vectors would get no masks"
+        return rewritten
+
+    def _access_part(
+        self,
+        body: Stmt,
+        part: Expr,
+        valid: Expr | None,
+        prefetches: Sequence[Prefetch],
+        stream: bool,
+    ) -> Stmt:
+        pending = list(prefetches)
+
+        def left(ramp: Expr) -> Expr | None:
+            return None if valid is None else valid - part * int(ramp.lanes)
 
         def on_load(load: Expr) -> Expr:
             name, ramp = self._name_of(load.source), load.indices[0]
             if name is None or not isinstance(ramp, tirx.Ramp):
                 return load
-            result = self.load(load.source, ramp, valid)
-            if name == self.lead and not any(tvm_ffi.structural_equal(load, each) for each in seen):
-                seen.append(load)
-                for prefetch in prefetches:
-                    result = self._prefetching(result, ramp, prefetch)
+            result = self.load(load.source, ramp, left(ramp))
+            while name == self.lead and pending:
+                parts_per_line = max(
+                    1, CACHE_LINE // ITEMSIZE[str(load.source.ty.dtype)] // int(ramp.lanes)
+                )
+                touch = self.touch(
+                    pending.pop(), ramp.base, tirx.truncmod(part, parts_per_line) < 1
+                )
+                result = tirx.Let(tirx.Var(EFFECT, "int32"), touch, result)
             return result
 
         def on_store(store: Stmt) -> Stmt:
@@ -103,8 +138,8 @@ class Memory:
                 return store
             if stream:
                 return self._stream(store.buffer, store.value, store.indices[0])
-            return self.store(store.buffer, store.value, store.indices[0], valid)
+            return self.store(store.buffer, store.value, store.indices[0], left(store.indices[0]))
 
         return tvm_ffi.structural_map(
-            stage, [(tvm.ir.TensorLoad, on_load), (tirx.BufferStore, on_store)]
+            body, [(tvm.ir.TensorLoad, on_load), (tirx.BufferStore, on_store)]
         )

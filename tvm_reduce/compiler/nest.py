@@ -74,7 +74,9 @@ class Nest:
         variable = tirx.Var(name, "int64")
         with self.scope() as body:
             yield variable
-        self.add(tirx.For(variable, index(0), _as_index(extent), tirx.ForKind.SERIAL, sequence(body)))
+        self.add(
+            tirx.For(variable, index(0), _as_index(extent), tirx.ForKind.SERIAL, sequence(body))
+        )
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -97,8 +99,12 @@ class Nest:
 
     def stack_array(self, name: str, dtype: str, size: int, margin: int = 0) -> Buffer:
         """An array on a cache line, with `margin` elements before it. TVM aligns to 16 at most."""
-        space = self.registers(f"{name}_space", "uint8", (margin + size) * ITEMSIZE[dtype] + CACHE_LINE)
-        start = address_of(space, index(margin * ITEMSIZE[dtype] + CACHE_LINE - 1)) & index(-CACHE_LINE)
+        space = self.registers(
+            f"{name}_space", "uint8", (margin + size) * ITEMSIZE[dtype] + CACHE_LINE
+        )
+        start = address_of(space, index(margin * ITEMSIZE[dtype] + CACHE_LINE - 1)) & index(
+            -CACHE_LINE
+        )
         return self.at_address(name, dtype, start)
 
 

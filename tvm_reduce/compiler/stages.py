@@ -14,13 +14,14 @@ from tvm import s_tir, te, tirx
 from .expressions import Expr, combine, index
 from .nest import Buffer, Stmt
 
+PART = "lane_0"
+"""What `split` names the loop over the vectors of one step."""
 _LOWER = tvm.transform.Sequential(
     [
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.VectorizeLoop(),
-        tirx.transform.UnrollLoop(),
     ]
 )
 
@@ -35,8 +36,19 @@ def schedule_of(tensors: Any) -> s_tir.Schedule:
     return s_tir.Schedule(closed, enable_check=False)
 
 
+def vectorize(sch: s_tir.Schedule, loop: Any, lanes: int) -> None:
+    """As unrolled vectors of the CPU's own width: LLVM handles wider masks badly on AVX2."""
+    part, lane = sch.split(loop, [None, lanes])
+    # Keeps a loop of one step from being dropped, as the masks are found by it.
+    sch.annotate(part, "kept", 1)
+    sch.unroll(part)
+    sch.vectorize(lane)
+
+
 def substitute(node: Any, values: Mapping[Expr, Expr]) -> Any:
-    return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda variable: values.get(variable, variable)))
+    return tvm_ffi.structural_map(
+        node, (tvm.ir.Var, lambda variable: values.get(variable, variable))
+    )
 
 
 def _redirect(statement: Stmt, target: Callable[[Buffer, Sequence[Expr]], Any]) -> Stmt:
@@ -56,7 +68,7 @@ def _redirect(statement: Stmt, target: Callable[[Buffer, Sequence[Expr]], Any]) 
 
 
 def _lower(body: Stmt, buffers: Sequence[Buffer], places: Sequence[tuple[Buffer, Expr]]) -> Stmt:
-    """Vectorise and unroll, with each of `buffers` laid out flat at its place."""
+    """Vectorise, with each of `buffers` laid out flat at its place."""
 
     def target(buffer: Buffer, indices: Sequence[Expr]) -> tuple[Buffer, Expr] | None:
         for own, (home, start) in zip(buffers, places):
@@ -70,12 +82,17 @@ def _lower(body: Stmt, buffers: Sequence[Buffer], places: Sequence[tuple[Buffer,
 
 
 def elementwise(
-    lanes: int, values: Callable[[Expr], Sequence[Expr]], places: Sequence[tuple[Buffer, Expr]]
+    vectors: int,
+    lanes: int,
+    values: Callable[[Expr], Sequence[Expr]],
+    places: Sequence[tuple[Buffer, Expr]],
 ) -> Stmt:
-    """Compute one vector of each of `values`, and store it at its (buffer, start)."""
-    sch = schedule_of(te.compute((index(lanes),), lambda lane: tuple(values(lane)), "map"))
-    for block in sch.get_child_blocks(sch.get_sblock("root")):
-        sch.vectorize(*sch.get_loops(block))
+    """Compute some vectors of each of `values`, and store them at its (buffer, start)."""
+    sch = schedule_of(
+        te.compute((index(vectors * lanes),), lambda lane: tuple(values(lane)), "map")
+    )
+    (loop,) = sch.get_loops(sch.get_child_blocks(sch.get_sblock("root"))[0])  # All values share it.
+    vectorize(sch, loop, lanes)
     function = sch.mod["main"]
     return _lower(function.body.block.body, function.params, places)
 

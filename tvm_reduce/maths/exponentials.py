@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .declare import Element, IndexPerOutput, statistic
 from .elementary import exp, log1p, real
 from .sums import Scaled, merge_scaled, scaled_sum
-from .values import ORIGIN, POSITION, Value, count, fold, negative_zero, unless, total, where
+from .values import ORIGIN, POSITION, Value, count, fold, negative_zero, total, unless, where
 
 
 class Exponentials(NamedTuple):

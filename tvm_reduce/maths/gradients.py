@@ -65,7 +65,9 @@ def _standardizer(state: Moments, eps: Value) -> Standardizer:
 
 
 @op(MOMENTS, family="norm", wide=True)
-def layer_norm_saving(state: Moments, x: Element, weight: Parameter, bias: Parameter, eps: Scalar) -> tuple[Value, ...]:
+def layer_norm_saving(
+    state: Moments, x: Element, weight: Parameter, bias: Parameter, eps: Scalar
+) -> tuple[Value, ...]:
     return layer_norm(state, x, weight, bias, eps), *_standardizer(state, eps)
 
 
@@ -104,15 +106,37 @@ def _project(grad: Value, x: Value, by: Standardizer) -> Projections:
     return Projections(total(grad * by(x)), total(grad))
 
 
-def _per_output(x: Element, grad: Element, scale: PerOutput, pivot: PerOutput, offset: PerOutput, factor: PerOutput) -> Projections:
+def _per_output(
+    x: Element,
+    grad: Element,
+    scale: PerOutput,
+    pivot: PerOutput,
+    offset: PerOutput,
+    factor: PerOutput,
+) -> Projections:
     return _project(grad, x, Standardizer(scale, pivot, offset, factor))
 
 
-def _weighted(x: Element, grad: Element, scale: PerOutput, pivot: PerOutput, offset: PerOutput, factor: PerOutput, weight: Parameter) -> Projections:
+def _weighted(
+    x: Element,
+    grad: Element,
+    scale: PerOutput,
+    pivot: PerOutput,
+    offset: PerOutput,
+    factor: PerOutput,
+    weight: Parameter,
+) -> Projections:
     return _project(grad * weight, x, Standardizer(scale, pivot, offset, factor))
 
 
-def _per_parameter(x: Element, grad: Element, scale: Parameter, pivot: Parameter, offset: Parameter, factor: Parameter) -> Projections:
+def _per_parameter(
+    x: Element,
+    grad: Element,
+    scale: Parameter,
+    pivot: Parameter,
+    offset: Parameter,
+    factor: Parameter,
+) -> Projections:
     return _project(grad, x, Standardizer(scale, pivot, offset, factor))
 
 
@@ -121,16 +145,33 @@ statistic("parameter_gradients", _per_parameter, _add_parts, "moments")
 
 @op(statistic("weighted_projections", _weighted, _add_parts, "moments"), family="norm")
 def norm_backward(
-    state: Projections, x: Element, grad: Element, scale: PerOutput, pivot: PerOutput, offset: PerOutput, factor: PerOutput,
-    weight: Parameter, centred: Scalar,
+    state: Projections,
+    x: Element,
+    grad: Element,
+    scale: PerOutput,
+    pivot: PerOutput,
+    offset: PerOutput,
+    factor: PerOutput,
+    weight: Parameter,
+    centred: Scalar,
 ) -> Value:
     """For layer and group norm with `centred` 1, and for RMS norm with 0."""
-    return state.remove(grad * weight, x, Standardizer(scale, pivot, offset, factor), centred) * (factor * scale)
+    return state.remove(grad * weight, x, Standardizer(scale, pivot, offset, factor), centred) * (
+        factor * scale
+    )
 
 
 @op(statistic("projections", _per_output, _add_parts, "moments"), family="norm", wide=True)
 def batch_norm_backward(
-    state: Projections, x: Element, grad: Element, scale: PerOutput, pivot: PerOutput, offset: PerOutput, factor: PerOutput,
+    state: Projections,
+    x: Element,
+    grad: Element,
+    scale: PerOutput,
+    pivot: PerOutput,
+    offset: PerOutput,
+    factor: PerOutput,
     weight: PerOutput,
 ) -> tuple[Value, ...]:
-    return state.remove(grad, x, Standardizer(scale, pivot, offset, factor), 1) * (factor * scale * weight), *state
+    return state.remove(grad, x, Standardizer(scale, pivot, offset, factor), 1) * (
+        factor * scale * weight
+    ), *state

@@ -6,13 +6,23 @@ from typing import Any
 import numpy as np
 
 from .declare import Element, IndexPerOutput, Integer, Parameter, PerOutput, Scalar, op
-from .elementary import exp, log, log1p, power_of_two_below, real, reciprocal_of_power
-from .exponentials import CAREFUL_EXCESS, EXCESS, EXPONENTIALS, TALLY, TARGET, Excess, Exponentials, Tally, Target
+from .elementary import exp, log1p, power_of_two_below, real, reciprocal_of_power
+from .exponentials import (
+    CAREFUL_EXCESS,
+    EXCESS,
+    EXPONENTIALS,
+    TALLY,
+    TARGET,
+    Excess,
+    Exponentials,
+    Tally,
+    Target,
+)
 from .extremes import EXTREME, EXTREME_PRESENT, LOCATED, RANGE
 from .moments import MOMENTS, PRESENT_MOMENTS, Moments
 from .norms import NORMS, SQUARES, Norm
 from .sums import INTEGER_SUM, PRESENT_SUM, PRODUCT, REAL_SUM, Plain, Present, Scaled
-from .values import SIZE, Value, negative_zero, fma, sqrt, where
+from .values import SIZE, Value, fma, negative_zero, sqrt, where
 
 
 @op(REAL_SUM)
@@ -136,8 +146,9 @@ def inverse_spread(variance: Value, unit: Value, eps: Value) -> Value:
     spread = variance + root_eps * root_eps
     # eps still counts where its scaled square underflows, and is all that does where it overflows.
     floor = where(eps > 0, variance.like(float(np.finfo(variance.dtype).tiny)), 0)
-    return 1 / where(spread.equals(math.inf) & (variance < math.inf), root_eps,
-                     sqrt(floor.at_least(spread)))
+    return 1 / where(
+        spread.equals(math.inf) & (variance < math.inf), root_eps, sqrt(floor.at_least(spread))
+    )
 
 
 def standardized(state: Moments, x: Value, eps: Value) -> Value:
@@ -145,7 +156,9 @@ def standardized(state: Moments, x: Value, eps: Value) -> Value:
 
 
 @op(MOMENTS, family="norm")
-def layer_norm(state: Moments, x: Element, weight: Parameter, bias: Parameter, eps: Scalar) -> Value:
+def layer_norm(
+    state: Moments, x: Element, weight: Parameter, bias: Parameter, eps: Scalar
+) -> Value:
     """Also group norm, which differs only in how its parameters are broadcast."""
     return fma(standardized(state, x, eps), weight, bias)
 

@@ -72,8 +72,12 @@ class Program:
     def cost(self) -> float:
         """The time per element, roughly, in the time that it takes to add up one byte."""
         terms = [fold.args[0] for sweep in self.sweeps for fold in sweep.folds]
-        below = walk([*terms, *self.results.values()], stop=lambda value: value.level < Level.ELEMENT)
-        steps = sum(ITEMSIZE.get(v.dtype, 1) for v in below if v.level is Level.ELEMENT and v.op != "view")
+        below = walk(
+            [*terms, *self.results.values()], stop=lambda value: value.level < Level.ELEMENT
+        )
+        steps = sum(
+            ITEMSIZE.get(v.dtype, 1) for v in below if v.level is Level.ELEMENT and v.op != "view"
+        )
         moved = sum(ITEMSIZE[each.dtype] for each in self.arrays if each.role is Role.ELEMENT)
         return moved + steps / 5
 

@@ -73,7 +73,10 @@ class Box(NamedTuple):
     def kept(self, indices: Iterable[int]) -> Box:
         """The same box, with these axes no longer reduced."""
         chosen = set(indices)
-        axes = (axis._replace(reduced=False) if i in chosen else axis for i, axis in enumerate(self.axes))
+        axes = (
+            axis._replace(reduced=False) if i in chosen else axis
+            for i, axis in enumerate(self.axes)
+        )
         return Box(tuple(axes), self.starts)
 
     def with_dense(self, starts: Mapping[str, Start], sizes: list[int]) -> Box:

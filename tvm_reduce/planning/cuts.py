@@ -18,6 +18,8 @@ from .frames import Frame, named, round_up
 CORES = os.cpu_count() or 1
 SECOND_PASS_BYTES = 512 << 10
 """Data that is read twice should still be in the second-level cache."""
+STRIP = 256
+"""The columns that are read twice together."""
 PART_BYTES = 1 << 20
 SMALLEST_PART_BYTES = 8 << 10
 FLOAT64_BLOCKS = 256
@@ -38,7 +40,9 @@ class Sizing(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return next(ITEMSIZE[each.dtype] for each in self.program.arrays if each.role is Role.ELEMENT)
+        return next(
+            ITEMSIZE[each.dtype] for each in self.program.arrays if each.role is Role.ELEMENT
+        )
 
     @property
     def rereads(self) -> bool:
@@ -58,7 +62,9 @@ class Sizing(NamedTuple):
         if frame.is_columns and not self.rereads:
             resident = min(resident, self.decisions["block"])
         fitting = (self.decisions["tile"] << 10) // (resident * self.itemsize)
-        tiles = -(-frame.kept.size // max(self.group, min(capacity, fitting) // self.group * self.group))
+        tiles = -(
+            -frame.kept.size // max(self.group, min(capacity, fitting) // self.group * self.group)
+        )
         if self.parallel and tiles * frame.repeats < 16 * CORES:
             tiles = round_up(tiles, CORES // math.gcd(CORES, frame.repeats))
         return round_up(-(-frame.kept.size // tiles), self.group)
@@ -75,7 +81,7 @@ class Sizing(NamedTuple):
             return near // 4
         if self.decisions["prefetch"] == FAR and frame.kept.size > 1:
             return self.tile() * frame.kept.stride(lead)
-        if frame.length.size < near and frame.kept.size > 1:
+        if frame.kept.size > 1 and (frame.length.size < near or self.group > 1):
             return round_up(-(-near // frame.length.size), self.group) * frame.kept.stride(lead)
         return near
 
@@ -97,7 +103,9 @@ class Sizing(NamedTuple):
         wasteful = columns < 0.8 * round_up(columns, self.lanes)
         if not self.program.passes:
             wasteful = wasteful or columns < (512 if self.decisions["stream"] else 4 * self.lanes)
-        if not wasteful or not frame.length.continues(frame.kept, named(self.program, Role.ELEMENT)):
+        if not wasteful or not frame.length.continues(
+            frame.kept, named(self.program, Role.ELEMENT)
+        ):
             return 1
         fold = self.lanes // math.gcd(self.lanes, columns)
         while fold * columns <= (256 if self.program.passes else 512):
@@ -111,7 +119,9 @@ class Sizing(NamedTuple):
         folds = (fold for sweep in self.program.sweeps for fold in sweep.folds)
         if any(fold.detail[0] == "add" and fold.dtype == "float64" for fold in folds):
             across = min(frame.length.size, self.lanes) * CHAIN // 2
-            longest = FLOAT64_BLOCKS * (min(frame.length.size, self.decisions["block"]) if frame.is_columns else across)
+            longest = FLOAT64_BLOCKS * (
+                min(frame.length.size, self.decisions["block"]) if frame.is_columns else across
+            )
         return longest
 
     def span_fits(self) -> bool:
@@ -124,22 +134,26 @@ class Sizing(NamedTuple):
         box, frame, fold = self.box, self.frame, self.fold()
         lifted = [_index(box, axis) for axis in frame.surplus]
         together = self.group
-        if frame.is_columns and not self.program.maps and frame.per_output >= 256:
-            together = TILE_CAPACITY  # Whole rows read faster than strips.
+        if frame.is_columns and frame.per_output >= (512 if self.program.maps else 256):
+            together = TILE_CAPACITY  # Whole rows read faster than tall strips.
         units = frame.repeats * -(-frame.kept.size // together)
-        width = min(frame.kept.size, self.group if self.rereads else together)
+        width = min(frame.kept.size, min(together, STRIP) if self.rereads else together)
         unit_bytes = frame.per_output * width * self.itemsize
         starved = self.parallel and units < 4 * CORES and units % CORES != 0
         if frame.is_columns and not self.program.passes:
             starved = self.parallel
-        overflows = self.rereads and unit_bytes > 2 * SECOND_PASS_BYTES
+        overflows = self.rereads and unit_bytes > SECOND_PASS_BYTES * (1 if frame.is_columns else 2)
         inexact = frame.per_output > self._longest() or not self.span_fits()
         if not (starved or overflows or inexact or fold > 1):
             return (lifted, None) if lifted else None
 
-        limit = SECOND_PASS_BYTES // 2 if self.rereads else PART_BYTES * (8 if frame.is_columns else 1)
+        limit = (
+            SECOND_PASS_BYTES // 4 if self.rereads else PART_BYTES * (8 if frame.is_columns else 1)
+        )
         parts = max(-(-unit_bytes // limit), -(-2 * CORES // units) if self.parallel else 1)
-        parts = min(round_up(parts, CORES if self.parallel else 1), unit_bytes // SMALLEST_PART_BYTES)
+        parts = min(
+            round_up(parts, CORES if self.parallel else 1), unit_bytes // SMALLEST_PART_BYTES
+        )
         parts = min(parts, most_slots // fold - 1)
         parts = max(1, parts, math.ceil(frame.per_output / fold / self._longest()))
         if parts == 1 and fold == 1 and not inexact:

@@ -59,13 +59,17 @@ def fit(box: Box, program: Program, lanes: int, patterns: tuple[str, ...]) -> Fr
     inner = box.axes[-1] if box.axes else UNIT._replace(reduced=True)
     steps = {inner.stride(name) for name in parameters}
     contiguous = elements if inner.reduced else elements + written
-    if box.axes and (any(inner.stride(name) != 1 for name in contiguous) or steps not in (set(), {0}, {1})):
+    if box.axes and (
+        any(inner.stride(name) != 1 for name in contiguous) or steps not in (set(), {0}, {1})
+    ):
         raise Indirect
 
     reduced = [axis for axis in box.axes if axis.reduced]
     length = reduced.pop() if reduced else UNIT
     planes = reduced.pop() if reduced and program.passes else UNIT
-    free = [axis for axis in box.axes if not axis.reduced or (not program.passes and axis is not length)]
+    free = [
+        axis for axis in box.axes if not axis.reduced or (not program.passes and axis is not length)
+    ]
     kept = next((axis for axis in free[::-1] if all(axis.stride(n) == 1 for n in written)), UNIT)
     outer = sorted((axis for axis in free if axis is not kept), key=lambda axis: axis.size)
     if len(outer) <= OUTER_AXES:  # With room for all, go through memory in order.
@@ -73,7 +77,7 @@ def fit(box: Box, program: Program, lanes: int, patterns: tuple[str, ...]) -> Fr
 
     spread = steps == {0}
     if not inner.reduced:
-        wide = kept.size >= 0.75 * round_up(kept.size, 4 * lanes)
+        wide = kept.size >= min(8 * lanes, 0.75 * round_up(kept.size, 4 * lanes))
         pattern = "columns" if wide or "narrow_columns" not in patterns else "narrow_columns"
     elif (
         "short_rows" in patterns
@@ -84,7 +88,12 @@ def fit(box: Box, program: Program, lanes: int, patterns: tuple[str, ...]) -> Fr
         and not any(kept.stride(name) for name in parameters)
     ):
         pattern, spread = "short_rows", bool(parameters)
-    elif "medium_rows" in patterns and planes is UNIT and kept.size >= MOST_ROWS and length.size <= CHAIN // 2 * lanes:
+    elif (
+        "medium_rows" in patterns
+        and planes is UNIT
+        and kept.size >= MOST_ROWS
+        and length.size <= CHAIN // 2 * lanes
+    ):
         pattern = "medium_rows"
     else:
         pattern = "rows" if kept.size >= MOST_ROWS // 2 and length.size < LONG_ROW else "long_rows"

@@ -39,7 +39,9 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
 
 
 def empty_in_order(shape: Sequence[int], dtype: str, order: list[int]) -> Array:
-    return np.empty([shape[axis] for axis in order], numpy_dtype(dtype)).transpose(np.argsort(order))
+    return np.empty([shape[axis] for axis in order], numpy_dtype(dtype)).transpose(
+        np.argsort(order)
+    )
 
 
 @lru_cache(maxsize=256)
@@ -62,10 +64,19 @@ class Job(NamedTuple):
     origin: int = 0
 
     @staticmethod
-    def whole(step: Step, arrays: Mapping[str, Array], axes: tuple[int, ...], scalars: Mapping[str, float]) -> Job:
-        shape = next(iter(arrays.values())).shape
+    def whole(
+        step: Step,
+        arrays: Mapping[str, Array],
+        axes: tuple[int, ...],
+        scalars: Mapping[str, float],
+        shape: Sequence[int] | None = None,
+    ) -> Job:
+        """`shape` is that of the whole input, if the arrays are one block of it."""
+        shape = next(iter(arrays.values())).shape if shape is None else shape
         sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-        positions = tuple(math.prod(sizes[axis + 1 :]) * (axis in axes) for axis in range(len(shape)))
+        positions = tuple(
+            math.prod(sizes[axis + 1 :]) * (axis in axes) for axis in range(len(shape))
+        )
         return Job(step, arrays, axes, scalars, math.prod(sizes), positions)
 
     @property
@@ -87,19 +98,33 @@ class Job(NamedTuple):
             dtype = array.dtype.name
             if name in wanted and dtype != wanted[name].dtype and not _widens(wanted[name], dtype):
                 return None
-            layouts.append(Layout(name, dtype, tuple(stride // array.itemsize for stride in strides)))
+            layouts.append(
+                Layout(name, dtype, tuple(stride // array.itemsize for stride in strides))
+            )
         indexed = self.step.program.indexed
         return Problem(
-            self.step, self.lead.shape, self.axes, tuple(layouts), self.size, self.positions,
-            self.origin * indexed, may_stream,
+            self.step,
+            self.lead.shape,
+            self.axes,
+            tuple(layouts),
+            self.size,
+            self.positions,
+            self.origin * indexed,
+            may_stream,
         )
 
     def _ran(self, unbounded: bool = False) -> bool:
         problem = self.problem()
         plan = problem and plan_or_none(problem, current(), unbounded)
         if plan:
-            names = [name for name, (role, _) in OPS[self.step.op].arguments.items() if role is Role.SCALAR]
-            plan.run(*map(array_address, self.arrays.values()), *(self.scalars[name] for name in names))
+            names = [
+                name
+                for name, (role, _) in OPS[self.step.op].arguments.items()
+                if role is Role.SCALAR
+            ]
+            plan.run(
+                *map(array_address, self.arrays.values()), *(self.scalars[name] for name in names)
+            )
         return bool(plan)
 
     def run(self) -> None:
@@ -113,7 +138,9 @@ class Job(NamedTuple):
             self._run_on_copies()
             return
         long = [axis for axis in memory_order(lead) if lead.shape[axis] > 1]
-        if program.passes and outputs > (1 if program.maps and self.size * full <= PIECE_BYTES else MOST_OUTPUTS):
+        if program.passes and outputs > (
+            1 if program.maps and self.size * full <= PIECE_BYTES else MOST_OUTPUTS
+        ):
             long = [axis for axis in long if axis not in self.axes]
         if not program.passes or long[0] not in self.axes:
             for half in self._halves(long[0]):
@@ -133,7 +160,9 @@ class Job(NamedTuple):
             np.copyto(copies[name], self.arrays[name], casting="unsafe")
         if not self._replace(arrays=copies)._ran(unbounded=True):
             # Only flat indices that lie 2**31 apart get here.
-            self._merge_halves(max(self.axes, key=lambda axis: self.positions[axis] * (self.lead.shape[axis] > 1)))
+            self._merge_halves(
+                max(self.axes, key=lambda axis: self.positions[axis] * (self.lead.shape[axis] > 1))
+            )
             return
         for name, _, _ in program.results:
             np.copyto(self.arrays[name], copies[name], casting="unsafe")
@@ -143,7 +172,9 @@ class Job(NamedTuple):
         for start, stop in ((0, middle), (middle, None)):
             cut = (*[slice(None)] * axis, slice(start, stop))
             arrays = {name: a[cut] if a.shape[axis] > 1 else a for name, a in self.arrays.items()}
-            halves.append(self._replace(arrays=arrays, origin=self.origin + start * self.positions[axis]))
+            halves.append(
+                self._replace(arrays=arrays, origin=self.origin + start * self.positions[axis])
+            )
         return halves
 
     def _empty_states(self, parts: int) -> list[Array]:
@@ -152,7 +183,9 @@ class Job(NamedTuple):
         fields = self.step.partial.program.results
         return [empty_in_order([parts, *self.output_shape], each.dtype, order) for each in fields]
 
-    def derived(self, step: Step, new: Mapping[str, Array], view: Callable[[Array], Array] = lambda a: a) -> Job:
+    def derived(
+        self, step: Step, new: Mapping[str, Array], view: Callable[[Array], Array] = lambda a: a
+    ) -> Job:
         names = [each.name for each in step.program.arrays]
         arrays = {name: new[name] if name in new else view(self.arrays[name]) for name in names}
         return self._replace(step=step, arrays=_lead_first(step, arrays))
@@ -167,7 +200,9 @@ class Job(NamedTuple):
         self._finish(states)
 
     def _finish(self, states: Sequence[Array]) -> None:
-        job = self.derived(self.step._replace(stage="finish"), numbered("state", states), lambda a: a[None])
+        job = self.derived(
+            self.step._replace(stage="finish"), numbered("state", states), lambda a: a[None]
+        )
         job._replace(axes=(0,), positions=(0,) * job.lead.ndim).run()
 
     def _reduce_then_apply(self) -> None:

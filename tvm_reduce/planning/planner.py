@@ -14,7 +14,7 @@ from ..maths.program import Program, trace
 from ..schedules.space import PATTERN_NAMES, lanes_of
 from .boxes import SCRATCH, Box, Cut, Start
 from .cuts import Sizing
-from .frames import Indirect, fit, named, round_up
+from .frames import Frame, Indirect, fit, named, round_up
 
 CACHE_BYTES = 32 << 20
 """Calls that touch more than this get the decisions for size "memory"."""
@@ -65,6 +65,7 @@ class Step(NamedTuple):
 class Planner:
     cpu: Cpu
     decide: Callable[[Task], Decisions]
+    offers: Callable[[Kernel, Decisions], bool]  # whether an optional kernel can be had
     thread_work: int  # the work at which a second thread starts to pay
     size: int  # elements per output in the whole call
     budget: int  # bytes of scratch space
@@ -101,15 +102,19 @@ class Planner:
     def _threads(self, program: Program, box: Box) -> int:
         return max(1, int(2 * box.size * program.cost // self.thread_work))
 
-    def _kernel(self, step: Step, pattern: str) -> Kernel:
-        size = "cache" if pattern == "short_rows" else step.size_class(self.size_class)
-        return Kernel(*step, pattern, size)
+    def _kernel(self, step: Step, frame: Frame) -> Kernel:
+        short = frame.pattern == "short_rows"
+        size = "cache" if short else step.size_class(self.size_class)
+        return Kernel(*step, frame.pattern, size, frame.length.size * short, frame.spread)
 
     def _sizing(self, step: Step, box: Box) -> Sizing:
         program = step.program
         lanes = lanes_of(program, self.cpu)
         frame = fit(box, program, lanes, step.patterns)
-        decisions = self.decide(self._kernel(step, frame.pattern).task)
+        decisions = self.decide(self._kernel(step, frame).task)
+        if frame.pattern == "short_rows" and not self.offers(self._kernel(step, frame), decisions):
+            frame = fit(box, program, lanes, step.patterns[1:])
+            decisions = self.decide(self._kernel(step, frame).task)
         run = frame.kept.size if frame.is_columns else frame.length.size
         if not (self.may_stream and program.maps and (run >= 256 or not program.passes)):
             decisions = {**decisions, "stream": 0}
@@ -154,7 +159,9 @@ class Planner:
             kept = [1 if axis.reduced else axis.size for axis in box.axes]
             merged, totals = self._with_states(step, merging, kept)
             states = {name: name for name in _as("state", parts).values()}
-            self.plan(partial._replace(stage="finish"), merged.renamed(states | _as("result", totals)))
+            self.plan(
+                partial._replace(stage="finish"), merged.renamed(states | _as("result", totals))
+            )
             applying = box.with_dense({name: merged.starts[name] for name in totals}, kept)
             self.plan(step._replace(stage="apply"), applying.renamed(others | _as("state", totals)))
 
@@ -186,14 +193,19 @@ class Planner:
         for name, _, dtype in step.program.inputs:
             if name in names:
                 sizes = [
-                    axis.size if axis.stride(name) or i == along else 1 for i, axis in enumerate(box.axes)
+                    axis.size if axis.stride(name) or i == along else 1
+                    for i, axis in enumerate(box.axes)
                 ]
                 copied = box.with_dense({"copy": self._allocate(dtype, math.prod(sizes))}, sizes)
-                axes = tuple(axis._replace(size=size, reduced=True) for axis, size in zip(copied.axes, sizes))
+                axes = tuple(
+                    axis._replace(size=size, reduced=True) for axis, size in zip(copied.axes, sizes)
+                )
                 copy = Step("widen", box.starts[name].dtype, "whole")
                 moving = Box(axes, copied.starts).renamed({name: "source", "copy": "result0"})
                 self._launch(copy, self._tidy(copy, moving))
-                box = copied.renamed({own: own for own in box.starts if own != name} | {"copy": name})
+                box = copied.renamed(
+                    {own: own for own in box.starts if own != name} | {"copy": name}
+                )
         return box
 
     def _launch(self, step: Step, box: Box) -> None:
@@ -210,10 +222,11 @@ class Planner:
         if not sizing.span_fits():
             raise Indirect
         names = [each.name for each in program.arrays]
-        length = frame.length.size if frame.pattern == "short_rows" else 0
-        kernel = replace(self._kernel(step, frame.pattern), length=length, spread=frame.spread)
+        kernel = self._kernel(step, frame)
         shape = tuple(axis.size for axis in frame.axes)
-        strides = tuple(tuple(axis.stride(name) for axis in frame.axes) for name in (*names, POSITION))
+        strides = tuple(
+            tuple(axis.stride(name) for axis in frame.axes) for name in (*names, POSITION)
+        )
         looped = frame.outer[:-OUTER_AXES]
         threads = self._threads(program, box) // math.prod(axis.size for axis in looped)
         for corner in itertools.product(*(range(axis.size) for axis in looped)):
@@ -222,7 +235,9 @@ class Planner:
                 part = part.moved(axis, steps)
             origin = part.starts[POSITION].offset if program.indexed else 0
             geometry = Geometry(shape, sizing.tile(), self.size, sizing.ahead(), origin, strides)
-            exact = replace(kernel, fixed=geometry.flat()) if sizing.decisions.get("fixed") else kernel
+            exact = (
+                replace(kernel, fixed=geometry.flat()) if sizing.decisions.get("fixed") else kernel
+            )
             arrays = tuple(part.starts[name] for name in names)
             self.launches.append(Launch(exact, sizing.decisions, geometry, arrays, threads))
 

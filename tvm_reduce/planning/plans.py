@@ -11,9 +11,8 @@ import numpy as np
 
 from ..dtypes import ITEMSIZE
 from ..kernel import POSITION
-from ..maths.declare import Role
+from ..maths.declare import OPS, Role
 from ..maths.program import operands
-from ..maths.declare import OPS
 from ..runtime import libraries, threads
 from ..runtime.addresses import array_address
 from ..runtime.settings import Settings
@@ -57,7 +56,11 @@ class Problem(NamedTuple):
 
     def box(self) -> Box:
         axes = tuple(
-            Axis(size, i in self.axes, {POSITION: self.positions[i]} | {a.name: a.strides[i] for a in self.arrays})
+            Axis(
+                size,
+                i in self.axes,
+                {POSITION: self.positions[i]} | {a.name: a.strides[i] for a in self.arrays},
+            )
             for i, size in enumerate(self.shape)
         )
         starts = {each.name: Start(slot, 0, each.dtype) for slot, each in enumerate(self.arrays)}
@@ -75,7 +78,9 @@ class Plan:
         function = libraries.kernel(launch.kernel, launch.decisions, self.settings)
         geometry = np.array(launch.geometry.flat(), np.int64)
         if launch.threads > 1:
-            bound = partial(threads.runner(self.settings), function, launch.threads, array_address(geometry))
+            bound = partial(
+                threads.runner(self.settings), function, launch.threads, array_address(geometry)
+            )
         else:
             bound = partial(function, array_address(geometry))
         bound.geometry = geometry  # type: ignore[attr-defined]  # Lives as long as its address.
@@ -85,7 +90,9 @@ class Plan:
     def run(self) -> Callable[..., None]:
         """Takes the address of each of the problem's arrays, then the op's scalars."""
         count, step = len(self.problem.arrays), self.problem.step
-        scalars = [each.name for each in operands(OPS[step.op], step.dtype) if each.role is Role.SCALAR]
+        scalars = [
+            each.name for each in operands(OPS[step.op], step.dtype) if each.role is Role.SCALAR
+        ]
         steps = [
             (
                 self._bound(launch),
@@ -118,6 +125,7 @@ def make_plan(
     planner = Planner(
         cpu=settings.cpu,
         decide=cache(lambda task: settings.choice(task, signature).decisions),
+        offers=settings.offers,
         thread_work=settings.thread_work,
         size=problem.size,
         budget=2**62 if unbounded else SPARE_BYTES + input_bytes // 128,

@@ -34,9 +34,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
-            raise BundleError(f"{folder} has bundle format {manifest['format']}; upgrade tvm_reduce to read it")
+            raise BundleError(
+                f"{folder} has bundle format {manifest['format']}; upgrade tvm_reduce to read it"
+            )
         targets = {
-            name: {"folder": Path(each["folder"]).name, "flags": list(each["flags"]), "runtime": each["runtime"], "files": dict(each["files"])}
+            name: {
+                "folder": Path(each["folder"]).name,
+                "flags": list(each["flags"]),
+                "runtime": each["runtime"],
+                "files": dict(each["files"]),
+            }
             for name, each in manifest["targets"].items()
         }
         if any(each["folder"] in ("", "..") for each in targets.values()):
@@ -62,7 +69,9 @@ class Bundle:
         missing = {name: set(each["flags"]) - host().flags for name, each in targets.items()}
         runnable = [name for name in targets if not missing[name]]
         if not runnable:
-            needs = "; ".join(f"{name} needs {', '.join(sorted(flags))}" for name, flags in missing.items())
+            needs = "; ".join(
+                f"{name} needs {', '.join(sorted(flags))}" for name, flags in missing.items()
+            )
             raise BundleError(f"this CPU lacks instructions for every target in {folder}: {needs}")
         name = max(runnable, key=lambda name: (name == host().name, len(targets[name]["flags"])))
         target = targets[name]

@@ -12,7 +12,11 @@ VARIABLE = "TVM_REDUCE_CACHE"
 
 def root() -> Path:
     chosen = os.environ.get(VARIABLE)
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("tvm_reduce")
+    return (
+        Path(chosen).expanduser().absolute()
+        if chosen
+        else platformdirs.user_cache_path("tvm_reduce")
+    )
 
 
 @contextmanager
@@ -22,7 +26,9 @@ def writing() -> Iterator[None]:
         yield
     except OSError as error:
         cause = f"cannot use the store at {root()} ({error.strerror or error})"
-        raise OSError(error.errno, f"{cause}; set {VARIABLE} to a writable folder of your own") from error
+        raise OSError(
+            error.errno, f"{cause}; set {VARIABLE} to a writable folder of your own"
+        ) from error
 
 
 def private(name: str) -> Path:

@@ -25,5 +25,7 @@ def kernel(kernel: Kernel, decisions: Decisions, settings: Settings) -> Callable
     # Loading a file again would reset its launch slot under a running call.
     with store.loading:
         if key not in _loaded:
-            _loaded[key] = open_kernel(store.kernel_path(kernel, decisions, settings), kernel.name, settings)
+            _loaded[key] = open_kernel(
+                store.kernel_path(kernel, decisions, settings), kernel.name, settings
+            )
         return _loaded[key]

@@ -53,7 +53,11 @@ def read(path: Path, kind: str) -> Iterator[Record]:
                 record = Record(**{name: fields[name] for name in Record.__dataclass_fields__})
             except (ValueError, KeyError, TypeError):
                 continue
-            if fields.get("format") == FORMAT and record.kind == kind and isinstance(record.decisions, dict):
+            if (
+                fields.get("format") == FORMAT
+                and record.kind == kind
+                and isinstance(record.decisions, dict)
+            ):
                 yield record
 
 

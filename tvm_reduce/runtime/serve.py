@@ -34,10 +34,16 @@ def serve() -> None:
             os._exit(0)
         module, _, function = target.partition(":")
         try:
-            answer = True, getattr(importlib.import_module(f"tvm_reduce.{module}"), function)(*arguments)
+            answer = (
+                True,
+                getattr(importlib.import_module(f"tvm_reduce.{module}"), function)(*arguments),
+            )
         except Exception as error:
             # TVM's own exception classes would load the compiler in the parent.
             plain = type(error) in (ValueError, OSError, RuntimeError)
-            answer = False, type(error)(*error.args) if plain else RuntimeError(f"{target}: {error!r}")
+            answer = (
+                False,
+                type(error)(*error.args) if plain else RuntimeError(f"{target}: {error!r}"),
+            )
         pickle.dump(answer, answers)
         answers.flush()

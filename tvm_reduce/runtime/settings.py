@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from ..cpu import LEVELS, Cpu, host
-from ..kernel import Decisions, Task
+from ..kernel import Decisions, Kernel, Task, library_name
 from ..schedules.space import defaults, fingerprint, permits
 from . import records
 from .bundle import Bundle
@@ -25,19 +25,34 @@ class Choice(NamedTuple):
 class Settings:
     def __init__(self, cpu: Cpu, bundle: Bundle | None = None) -> None:
         self.cpu, self.bundle = cpu, bundle
-        logs = {"bundle": bundle.log} if bundle else {"user": records.user_log(cpu), "shipped": records.shipped_log(cpu)}
+        logs = (
+            {"bundle": bundle.log}
+            if bundle
+            else {"user": records.user_log(cpu), "shipped": records.shipped_log(cpu)}
+        )
         self.winners: dict[tuple[str, str], list[tuple[str, records.Record]]] = {}
         for source, path in logs.items():
             for record in reversed(list(records.read(path, "winner"))):
                 self.winners.setdefault((record.task, record.call), []).append((source, record))
-        measured = (record.decisions.get("work") for _, record in self.winners.get((records.THREADS, ""), ()))
-        self.thread_work = next((work for work in measured if isinstance(work, int) and work > 0), DEFAULT_THREAD_WORK)
+        measured = (
+            record.decisions.get("work")
+            for _, record in self.winners.get((records.THREADS, ""), ())
+        )
+        self.thread_work = next(
+            (work for work in measured if isinstance(work, int) and work > 0), DEFAULT_THREAD_WORK
+        )
+
+    def offers(self, kernel: Kernel, decisions: Decisions) -> bool:
+        """A bundle's users may have no compiler, so with one, optional kernels are not built."""
+        return not self.bundle or library_name(kernel, decisions) in self.bundle.files
 
     def choice(self, task: Task, call: str = "") -> Choice:
         stale = False
         for scope in dict.fromkeys((call, "")):
             for source, record in self.winners.get((str(task), scope), ()):
-                if record.fingerprint == fingerprint(task, scope) and permits(task, record.decisions):
+                if record.fingerprint == fingerprint(task, scope) and permits(
+                    task, record.decisions
+                ):
                     return Choice(record.decisions, source, stale)
                 stale = True
         return Choice(defaults(task), "default", stale)

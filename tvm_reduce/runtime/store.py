@@ -22,7 +22,11 @@ os.register_at_fork(after_in_child=loading._at_fork_reinit)  # type: ignore[attr
 
 @cache
 def _compiler_digest() -> bytes:
-    sources = [*_PACKAGE.glob("compiler/*.py"), *_PACKAGE.glob("schedules/*.py"), _PACKAGE / "runtime/launch.c"]
+    sources = [
+        *_PACKAGE.glob("compiler/*.py"),
+        *_PACKAGE.glob("schedules/*.py"),
+        _PACKAGE / "runtime/launch.c",
+    ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).digest()
 
 

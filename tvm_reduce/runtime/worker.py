@@ -19,7 +19,9 @@ from ..kernel import Decisions, Kernel
 from . import folders
 from .files import sealed, write_whole
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from tvm_reduce.runtime.serve import serve; serve()"
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; from tvm_reduce.runtime.serve import serve; serve()"
+)
 
 
 class WorkerLost(RuntimeError):
@@ -94,7 +96,9 @@ def require_compiler() -> None:
         )
 
 
-def build(path: Path, kernel: Kernel | None, decisions: Decisions, cpu: Cpu, by: Worker = _builder) -> None:
+def build(
+    path: Path, kernel: Kernel | None, decisions: Decisions, cpu: Cpu, by: Worker = _builder
+) -> None:
     """Write the library of `kernel`, or of the thread launcher if that is None, to `path`."""
     require_compiler()
     library = by.call("compiler.library:build", kernel, decisions, cpu)

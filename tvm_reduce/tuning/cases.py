@@ -47,7 +47,9 @@ class Case:
     @property
     def scalars(self) -> tuple[float, ...]:
         typical = {"p": 0.25 if "small_p" in self.op else 1.5, "eps": 1e-5, "momentum": 0.1}
-        return tuple(typical.get(each.name, 0) for each in step_for(self.op, self.dtype).program.scalars)
+        return tuple(
+            typical.get(each.name, 0) for each in step_for(self.op, self.dtype).program.scalars
+        )
 
     def arrays(self, with_data: bool = True) -> list[Array]:
         """x and the op's parameters."""
@@ -76,20 +78,23 @@ def _filled(layout: Array, dtype: str, role: Role, seed: int) -> Array:
     return np.ndarray(layout.shape, layout.dtype, space, layout.ctypes.data - low, layout.strides)
 
 
-_ELEMENTS = {"cache": (1_200_000, 200_000, 2_500_000), "memory": (30_000_000, 24_000_000, 24_000_000)}
+_ELEMENTS = {
+    "cache": (1_200_000, 200_000, 2_500_000),
+    "memory": (30_000_000, 24_000_000, 24_000_000),
+}
 _LENGTHS = {
     "rows": (900, 330, 1536),
     "long_rows": (30_000, 2500, 8192),
     "columns": (240, 2048, 700),
     "medium_rows": (100, 12, 200),
     "short_rows": (3, 2, 6),
-    "narrow_columns": (16, 40, 32),
+    "narrow_columns": (16, 80, 32),
 }
 _RELATIVES = {
     "fold": ("sum", "nanmean"),
     "moments": ("batch_norm_stats", "nanvar"),
     "search": ("argmin", "argmax"),
-    "exp": ("norm_p", "excess"),
+    "exp": ("norm_p", "cross_entropy"),
     "softmax": ("softmax", "log_softmax"),
     "norm": ("rms_norm", "layer_norm"),
     "map": ("batch_norm", "affine_channel"),
@@ -111,7 +116,12 @@ def typical_cases(task: Task) -> list[Case]:
         program = step_for(op, "float32").program
         shape: tuple[int, ...] = (elements // length, length)
         if down and (len(program.sweeps) > 1 or (program.maps and program.passes)):
-            shape = (elements // length // 150, 150, length)  # Short enough to be fused.
+            height = 21 if length > 1000 else 150
+            shape = (
+                max(1, elements // length // height),
+                height,
+                length,
+            )  # Short enough to be fused.
         axis = len(shape) - 1 - down
         form: Form = ("along", axis, False, int)
         if not program.passes:

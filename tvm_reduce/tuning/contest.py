@@ -61,14 +61,30 @@ class Contest:
 
     def _record(self, kind: str, decisions: Decisions, seconds: float | None) -> Record:
         default = None if math.isnan(self.default_seconds) else self.default_seconds
-        return Record(kind, str(self.task), self.call, fingerprint(self.task, self.call), decisions, seconds, default)
+        return Record(
+            kind,
+            str(self.task),
+            self.call,
+            fingerprint(self.task, self.call),
+            decisions,
+            seconds,
+            default,
+        )
 
     def resume(self, trials: Sequence[Record]) -> None:
         for trial in trials:
-            own = (trial.task, trial.call, trial.fingerprint) == (str(self.task), self.call, fingerprint(self.task, self.call))
+            own = (trial.task, trial.call, trial.fingerprint) == (
+                str(self.task),
+                self.call,
+                fingerprint(self.task, self.call),
+            )
             if own and all(trial.decisions.get(name) in each for name, each in self.space.items()):
                 # Times are only comparable within a run, so they are kept relative to the default.
-                relative = trial.seconds and trial.default_seconds and trial.seconds / trial.default_seconds
+                relative = (
+                    trial.seconds
+                    and trial.default_seconds
+                    and trial.seconds / trial.default_seconds
+                )
                 self.trials[tuple(self._complete(trial.decisions).values())] = relative
 
     @cached_property
@@ -76,7 +92,9 @@ class Contest:
         from .search import Search
 
         search = Search(self.space, seed=len(self.trials))
-        search.learn([(dict(zip(self.space, key)), seconds) for key, seconds in self.trials.items()])
+        search.learn(
+            [(dict(zip(self.space, key)), seconds) for key, seconds in self.trials.items()]
+        )
         return search
 
     @property
@@ -94,7 +112,9 @@ class Contest:
             self.exhausted = True
             return
         self.default_seconds = statistics.median(times[0])
-        self.tuned_seconds = self.default_seconds * (statistics.median(_ratios(times)) if self.incumbent != self.default else 1)
+        self.tuned_seconds = self.default_seconds * (
+            statistics.median(_ratios(times)) if self.incumbent != self.default else 1
+        )
 
     def run_batch(self, deadline: float) -> None:
         start = time.monotonic()
@@ -107,7 +127,7 @@ class Contest:
             if self.exhausted or time.monotonic() > deadline:
                 break
             times = self.race(self.task, self.cases[0], [self.incumbent, decisions], 3, True)
-            seconds = times and statistics.median(_ratios(times)) * self.tuned_seconds or None
+            seconds = (times and statistics.median(_ratios(times)) * self.tuned_seconds) or None
             records.append(self.settings.cpu, [self._record("trial", decisions, seconds)])
             relative = seconds and seconds / self.default_seconds
             self.trials[tuple(decisions.values())] = relative
@@ -138,7 +158,9 @@ class Contest:
         if statistics.median(ratios) > GAIN or ratios[-3] > 1:
             return
         for case in self.cases[1:]:
-            nearby = time.monotonic() < deadline and self.race(self.task, case, [self.incumbent, candidate], 5, True)
+            nearby = time.monotonic() < deadline and self.race(
+                self.task, case, [self.incumbent, candidate], 5, True
+            )
             if not nearby or statistics.median(_ratios(nearby)) > NOISE:
                 return
         self.incumbent = candidate

@@ -41,19 +41,30 @@ class Search:
     def __init__(self, space: Space, seed: int) -> None:
         self._space = space
         source = te.placeholder((1,), "float32")
-        self._module = tvm.IRModule({"main": te.create_prim_func([source, te.compute((1,), source)])})
+        self._module = tvm.IRModule(
+            {"main": te.create_prim_func([source, te.compute((1,), source)])}
+        )
         self._database = ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(self._module)
         self._model = ms.cost_model.XGBModel(
-            extractor=_Features(), num_warmup_samples=6, num_tuning_cores=1, adaptive_training=False,
+            extractor=_Features(),
+            num_warmup_samples=6,
+            num_tuning_cores=1,
+            adaptive_training=False,
             early_stopping_rounds=5,
         )
         self._context = ms.TuneContext(
             self._module,
             target=_TARGET,
-            space_generator=ms.space_generator.ScheduleFn(self._sample, sch_rules=[], postprocs=[], mutator_probs={}),
+            space_generator=ms.space_generator.ScheduleFn(
+                self._sample, sch_rules=[], postprocs=[], mutator_probs={}
+            ),
             search_strategy=ms.search_strategy.EvolutionarySearch(
-                population_size=48, init_min_unmeasured=48, genetic_num_iters=1, genetic_mutate_prob=0, eps_greedy=0.25
+                population_size=48,
+                init_min_unmeasured=48,
+                genetic_num_iters=1,
+                genetic_mutate_prob=0,
+                eps_greedy=0.25,
             ),
             num_threads=1,
             rand_state=seed + 1,
@@ -80,7 +91,9 @@ class Search:
             sch = s_tir.Schedule(self._module)
             self._sample(sch, decisions)
             cost = [1e3 if seconds is None else seconds]
-            self._database.commit_tuning_record(ms.database.TuningRecord(sch.trace, self._workload, cost, _TARGET, []))
+            self._database.commit_tuning_record(
+                ms.database.TuningRecord(sch.trace, self._workload, cost, _TARGET, [])
+            )
             candidates.append(ms.MeasureCandidate(sch, []))
             results.append(ms.runner.RunnerResult(cost, None))
         if candidates:

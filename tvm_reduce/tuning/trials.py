@@ -48,7 +48,9 @@ def _bound(case: Case, arrays: Sequence[Array], own: Settings) -> Callable[[], A
     x, *parameters = arrays
     prepared, scalars = Prepared(case.op, case.form, x, parameters), case.scalars
     out = _destination(case) if case.out else None
-    call = prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, out)
+    call = (
+        prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, out)
+    )
     return lambda: call(x, parameters, scalars, out)
 
 
@@ -65,13 +67,17 @@ def _destination(case: Case) -> Array:
 
 def _results(call: Callable[[], Any]) -> list[Array]:
     results = call()
-    return [np.asarray(each) for each in (results if isinstance(results, list | tuple) else [results])]
+    return [
+        np.asarray(each) for each in (results if isinstance(results, list | tuple) else [results])
+    ]
 
 
 @lru_cache(maxsize=4)
 def _expected(case: Case, base: Settings) -> list[Array]:
     """The default schedule's results in float64."""
-    wide = [each.astype("float64") if "float" in each.dtype.name else each for each in _inputs(case)]
+    wide = [
+        each.astype("float64") if "float" in each.dtype.name else each for each in _inputs(case)
+    ]
     return _results(_bound(replace(case, out=False), wide, _Trying(base, None, {})))
 
 
@@ -82,7 +88,9 @@ def _check(case: Case, call: Callable[[], Any], base: Settings) -> None:
     floor = step_for(case.op, case.dtype).program.maps  # Normalised results may be near zero.
     for result, expected in zip(_results(call), _expected(case, base)):
         flags: Any = ("external_loop", "buffered", "zerosize_ok")
-        for found, exact in np.nditer([result, expected], flags, op_dtypes=["d", "d"], casting="unsafe"):
+        for found, exact in np.nditer(
+            [result, expected], flags, op_dtypes=["d", "d"], casting="unsafe"
+        ):
             close = np.abs(found - exact) <= tolerance * (np.abs(exact) + floor)
             if not close.all() and not (close | (found == exact.astype(result.dtype))).all():
                 raise ValueError(f"wrong result for {case}")
@@ -98,7 +106,13 @@ def _burst(call: Callable[[], Any]) -> float:
 
 
 def race(
-    cpu: Cpu, scratch: str, task: Task, case: Case, entrants: Sequence[Decisions], rounds: int, check: bool
+    cpu: Cpu,
+    scratch: str,
+    task: Task,
+    case: Case,
+    entrants: Sequence[Decisions],
+    rounds: int,
+    check: bool,
 ) -> list[list[float]]:
     """Each entrant's seconds in alternating rounds. With `check`, the last must be right."""
     base = _base(cpu, scratch)

@@ -27,9 +27,17 @@ class Tuner:
         settings.use(self.settings)
 
     def _call(self, function: str, *arguments: Any, timeout: float = HANG_SECONDS) -> Any:
-        return self.worker.call(f"tuning.trials:{function}", self.settings.cpu, self.scratch, *arguments, timeout=timeout)
+        return self.worker.call(
+            f"tuning.trials:{function}",
+            self.settings.cpu,
+            self.scratch,
+            *arguments,
+            timeout=timeout,
+        )
 
-    def race(self, task: Task, case: Case, entrants: Sequence[Decisions], rounds: int, check: bool) -> list[list[float]] | None:
+    def race(
+        self, task: Task, case: Case, entrants: Sequence[Decisions], rounds: int, check: bool
+    ) -> list[list[float]] | None:
         try:
             timeout = HANG_SECONDS * (1 + case.tuning_bytes / 1e9)
             return self._call("race", task, case, entrants, rounds, check, timeout=timeout)
@@ -39,10 +47,14 @@ class Tuner:
 
     def measure_threads(self) -> None:
         """Once per log: a new threshold changes where work is cut, and so every timing."""
-        if any(source == "user" for source, _ in self.settings.winners.get((records.THREADS, ""), ())):
+        if any(
+            source == "user" for source, _ in self.settings.winners.get((records.THREADS, ""), ())
+        ):
             return
         if work := self._call("thread_work", timeout=120):
-            records.append(self.settings.cpu, [Record("winner", records.THREADS, "", "", {"work": work}, None)])
+            records.append(
+                self.settings.cpu, [Record("winner", records.THREADS, "", "", {"work": work}, None)]
+            )
             self.settings = Settings(self.settings.cpu)
             settings.use(self.settings)
             self.worker.stop()
@@ -51,7 +63,9 @@ class Tuner:
         tasks = (task for task in general_tasks() if task.family in families)
         return [Contest(task, typical_cases(task), self.settings, self.race) for task in tasks]
 
-    def workload_contests(self, workload: Sequence[tuple[Case, int]], deadline: float) -> list[Contest]:
+    def workload_contests(
+        self, workload: Sequence[tuple[Case, int]], deadline: float
+    ) -> list[Contest]:
         """One for the main kernel of each call, weighted by the time that the program spends there."""
         contests: dict[str, Contest] = {}
         counts: dict[str, int] = {}
@@ -64,19 +78,30 @@ class Tuner:
             contests.setdefault(call, Contest(main.task, [case], self.settings, self.race, call))
             counts[call] = counts.get(call, 0) + count
         # Timing takes a while too, so start with the calls that move the most data.
-        ordered = sorted(contests.values(), key=lambda each: -counts[each.call] * (each.cases[0].span + 20_000))
+        ordered = sorted(
+            contests.values(), key=lambda each: -counts[each.call] * (each.cases[0].span + 20_000)
+        )
         halfway = (time.monotonic() + deadline) / 2
         for contest in ordered:
             if contest is ordered[0] or time.monotonic() < halfway:
                 contest.measure_incumbent()
                 contest.weight = counts[contest.call] * contest.tuned_seconds
-        return sorted((each for each in ordered if each.tuned_seconds > 0), key=lambda each: -each.weight)
+        return sorted(
+            (each for each in ordered if each.tuned_seconds > 0), key=lambda each: -each.weight
+        )
 
-    def run(self, contests: Sequence[Contest], deadline: Callable[[], float], show: Callable[[Contest], None]) -> None:
+    def run(
+        self,
+        contests: Sequence[Contest],
+        deadline: Callable[[], float],
+        show: Callable[[Contest], None],
+    ) -> None:
         trials = list(records.read(records.user_log(self.settings.cpu), "trial"))
         for contest in contests:
             contest.resume(trials)
-        while time.monotonic() < deadline() and (waiting := [each for each in contests if not each.exhausted]):
+        while time.monotonic() < deadline() and (
+            waiting := [each for each in contests if not each.exhausted]
+        ):
             # Among those that have had no turn yet, a short run starts where earlier runs stopped.
             contest = max(waiting, key=lambda each: (each.promise, -len(each.trials)))
             show(contest)

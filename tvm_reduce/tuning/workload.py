@@ -35,7 +35,11 @@ class Entry(BaseModel):
 
     def _kernel_op(self) -> str:
         prefix = {"vector_norm": "norm", "normalize": "normalize"}.get(self.op)
-        name = f"{prefix}_{order_name(self.ord)}" if prefix else self.op.replace("group_norm", "layer_norm")
+        name = (
+            f"{prefix}_{order_name(self.ord)}"
+            if prefix
+            else self.op.replace("group_norm", "layer_norm")
+        )
         if name not in OPS or name == "widen":
             raise ValueError(f"op {self.op!r} is unknown; the ops are {', '.join(PUBLIC_OPS)}")
         return name
@@ -50,14 +54,23 @@ class Entry(BaseModel):
             name = "channels" if self.num_groups is None else "groups"
             axis: Any = 1 if self.channel_axis is None else self.channel_axis
         else:
-            last = "axis" not in self.model_fields_set and (OPS[op].family in ("softmax", "norm") or Role.OUTPUT in roles)
+            last = "axis" not in self.model_fields_set and (
+                OPS[op].family in ("softmax", "norm") or Role.OUTPUT in roles
+            )
             name, axis = "along", -1 if last else self.axis
-        return (f"across_{name}" if op == "parameter_gradients" else name), axis, self.num_groups or 0, type(axis)
+        return (
+            (f"across_{name}" if op == "parameter_gradients" else name),
+            axis,
+            self.num_groups or 0,
+            type(axis),
+        )
 
     def case(self) -> Case:
         op = self._kernel_op()
         if self.dtype not in ITEMSIZE:
-            raise ValueError(f"dtype {self.dtype!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}")
+            raise ValueError(
+                f"dtype {self.dtype!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}"
+            )
         if self.strides is not None and len(self.strides) != len(self.shape):
             raise ValueError("strides and shape must be equally long")
         return Case(op, self.dtype, self.shape, self._form(op), self.strides, self.out)
@@ -95,7 +108,9 @@ def read_workload(path: Path, to_run: bool) -> list[tuple[Case, int]]:
             entry = Entry.model_validate(fields)
             case = entry.case()
             if to_run and case.tuning_bytes > memory:
-                raise ValueError(f"tuning {case} needs {case.tuning_bytes / 1e9:.0f} GB of memory, but this machine has {memory / 1e9:.0f} GB")
+                raise ValueError(
+                    f"tuning {case} needs {case.tuning_bytes / 1e9:.0f} GB of memory, but this machine has {memory / 1e9:.0f} GB"
+                )
             case.plan()
         except (ValueError, TypeError, OverflowError) as error:
             raise ValueError(f"{path}, call {number}: {_cause(error)}") from None

@@ -1,0 +1,219 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional
+
+import tvm_reduce as tr
+from tvm_reduce.integrations import autograd
+
+SHAPE = (3, 4, 5)
+
+
+def target_for(x):
+    shape = (x.shape[0], *x.shape[2:])
+    return (torch.arange(math.prod(shape)) % 5 - 1).clamp(max=x.shape[1] - 1).reshape(shape)
+
+
+def running(x):
+    return torch.full(x.shape[1:2], 0.5, dtype=x.dtype), torch.full(
+        x.shape[1:2], 2.0, dtype=x.dtype
+    )
+
+
+REDUCTIONS = "sum prod mean max min minmax logsumexp var std mean_var nansum nanmean nanvar nanstd nanmax nanmin"
+# name: (a function of x and parameters, the axes of x that give each parameter's shape)
+COMPOSED = {
+    **{name: (partial(getattr(tr, name), axis=(0, 2)), ()) for name in REDUCTIONS.split()},
+    "var keepdims": (partial(tr.var, axis=1, correction=1, keepdims=True), ()),
+    **{
+        f"norm {p}": (partial(tr.vector_norm, ord=p, axis=-1), ())
+        for p in (0, 1, 2, 3, 1.5, -1, math.inf)
+    },
+    **{f"normalize {p}": (partial(tr.normalize, ord=p), ()) for p in (1, 2, 2.5)},
+    "batch_norm_stats": (tr.batch_norm_stats, ()),
+    "affine_channel": (tr.affine_channel, (1, 1)),
+    "batch_norm": (lambda x, *p: tr.batch_norm(x, *running(x), *p), (1, 1)),
+}
+KERNELS = {
+    "softmax": (partial(tr.softmax, axis=1), ()),
+    "log_softmax": (tr.log_softmax, ()),
+    **{
+        f"cross_entropy {how}": (
+            lambda x, how=how: tr.cross_entropy(
+                x, target_for(x), axis=1, ignore_index=-1, reduction=how
+            ),
+            (),
+        )
+        for how in ("mean", "sum", "none")
+    },
+    "layer_norm": (tr.layer_norm, (-1, -1)),
+    "layer_norm plain": (partial(tr.layer_norm, axis=(0, 1)), ()),
+    "rms_norm": (tr.rms_norm, (-1,)),
+    "group_norm": (lambda x, *p: tr.group_norm(x, 2, *p), (1, 1)),
+    "batch_norm training": (lambda x, *p: tr.batch_norm(x, *running(x), *p, training=True), (1, 1)),
+}
+STOCK = {
+    "softmax": partial(torch.softmax, dim=1),
+    "log_softmax": partial(torch.log_softmax, dim=-1),
+    "cross_entropy mean": lambda x: functional.cross_entropy(x, target_for(x), ignore_index=-1),
+    "layer_norm": lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
+    "rms_norm": lambda x, w: functional.rms_norm(x, w.shape, w, 1e-5),
+    "group_norm": lambda x, *p: functional.group_norm(x.contiguous(), 2, *p),
+    "batch_norm training": lambda x, *p: functional.batch_norm(x, None, None, *p, True),
+}
+ALL = COMPOSED | KERNELS
+
+
+def leaves(name, shape=SHAPE, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [shape, *((shape[axis],) for axis in ALL[name][1])]
+    return [torch.randn(each, generator=generator).to(dtype).requires_grad_() for each in shapes]
+
+
+def gradients(function, inputs):
+    result = function(*inputs)
+    result = result[-1] if isinstance(result, tuple) else result
+    quarters = torch.randint(-8, 9, result.shape, generator=torch.Generator().manual_seed(1))
+    upstream = ((quarters + 0.5) / 4).to(result.dtype)
+    return torch.autograd.grad(result, inputs, upstream)
+
+
+def assert_near(found, exact, tolerance):
+    for own, wide in zip(found, exact, strict=True):
+        assert (own.double() - wide).abs().max() <= tolerance * wide.abs().max()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_gradcheck(name):
+    assert torch.autograd.gradcheck(ALL[name][0], leaves(name))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_second_derivative_is_right_or_raises(name):
+    check = partial(torch.autograd.gradgradcheck, ALL[name][0], leaves(name), fast_mode=True)
+    if name in KERNELS or name == "logsumexp":
+        try:
+            assert check()
+        except RuntimeError as error:
+            assert "second derivatives" in str(error)
+    else:
+        assert check()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_opcheck(name, monkeypatch):
+    calls, real = [], autograd.operator
+    with monkeypatch.context() as patch:
+        patch.setattr(autograd, "_is_real", lambda _: False)
+        patch.setattr(
+            autograd, "operator", lambda *arguments: calls.append(arguments) or real(*arguments)
+        )
+        ALL[name][0](*leaves(name))
+    assert set(torch.library.opcheck(real, calls[0]).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_gradients_match_float64(name, dtype):
+    narrow = leaves(name, dtype=dtype)
+    found = gradients(ALL[name][0], narrow)
+    assert {each.dtype for each in found} == {dtype}
+    exact = gradients(ALL[name][0], [each.detach().double().requires_grad_() for each in narrow])
+    assert_near(found, exact, 2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize(
+    "shape", [(40, 6, 300), (2, 4, 70_001), (3000, 4, 3), (5, 48, 700), (70, 600, 20)]
+)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_backward_kernels_on_every_pattern(name, shape, channels_last):
+    x, *parameters = leaves(name, shape, torch.float32)
+    x = x.detach().mT.contiguous().mT.requires_grad_() if channels_last else x
+    exact = gradients(
+        STOCK[name], [each.detach().double().requires_grad_() for each in (x, *parameters)]
+    )
+    assert_near(gradients(ALL[name][0], [x, *parameters]), exact, 1e-5)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_gradients_are_finite_on_zeros_and_masks(name):
+    x, *parameters = leaves(name)
+    with torch.no_grad():
+        x.zero_()
+        if "softmax" in name or name.startswith(("logsumexp", "cross_entropy")):
+            x[:, 3, 1:4] = -math.inf
+            x[0, :, 0] = (
+                -math.inf if name.startswith("cross_entropy") else 0
+            )  # This one is ignored.
+    assert all(each.isfinite().all() for each in gradients(ALL[name][0], [x, *parameters]))
+
+
+def test_nan_skipping_gradients_skip_nan():
+    x = torch.tensor([[1, math.nan, 3], [math.nan] * 3], requires_grad=True)
+    for function, expected in [
+        (tr.nanmean, [0.5, 0, 0.5]),
+        (tr.nanvar, [-1, 0, 1]),
+        (tr.nanmax, [0, 0, 1]),
+    ]:
+        assert torch.autograd.grad(function(x, 1).nansum(), x)[0].tolist() == [expected, [0, 0, 0]]
+
+
+def test_compiled_without_graph_breaks():
+    def model(x, weight, bias):
+        y = tr.softmax(tr.rms_norm(tr.layer_norm(x, weight, bias), weight))
+        return tr.cross_entropy(y, target_for(y).abs(), axis=1) + tr.vector_norm(tr.var(y, 1))
+
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for shape in (SHAPE, (6, 4, 5), (7, 4, 9)):
+        inputs = leaves("layer_norm", shape)
+        assert_near(gradients(compiled, inputs), gradients(model, inputs), 1e-12)
+        with torch.no_grad():
+            assert compiled(*inputs) == model(*inputs)
+
+
+def test_compiled_by_inductor_in_channels_last():
+    def model(x, *parameters):
+        return tr.batch_norm(x.relu(), *running(x), *parameters, training=True) * x
+
+    x, *parameters = leaves("group_norm", (2, 4, 5, 3), torch.float32)
+    inputs = [x.detach().to(memory_format=torch.channels_last).requires_grad_(), *parameters]
+    assert_near(
+        gradients(torch.compile(model, fullgraph=True), inputs), gradients(model, inputs), 1e-5
+    )
+
+
+def test_inference_mode_and_autocast():
+    x, weight, bias = leaves("layer_norm", dtype=torch.float32)
+    with torch.inference_mode():
+        assert not tr.layer_norm(x * 1, weight, bias).requires_grad
+    with torch.autocast("cpu"):
+        y = tr.layer_norm(x @ torch.eye(5), weight, bias)
+        loss = tr.cross_entropy(y, target_for(y).abs(), axis=1)
+    loss.backward()
+    assert (y.dtype, loss.dtype, weight.grad.dtype) == (
+        torch.bfloat16,
+        torch.float32,
+        torch.float32,
+    )
+
+
+def test_forward_mode_is_refused_rather_than_dropped():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="gradient"):
+        tr.sum(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+
+
+def test_a_result_may_be_changed_in_place():
+    x, *parameters = leaves("group_norm")
+    expected = gradients(
+        lambda *inputs: KERNELS["batch_norm training"][0](*inputs).relu(), [x, *parameters]
+    )
+    assert_near(
+        gradients(
+            lambda *inputs: KERNELS["batch_norm training"][0](*inputs).relu_(), [x, *parameters]
+        ),
+        expected,
+        0,
+    )

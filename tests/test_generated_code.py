@@ -1,0 +1,84 @@
+"""What the compiler emits. It runs in processes of its own, as it does for users."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tvm_reduce.cpu import host
+
+ASSEMBLY = """
+    import sys
+    sys.modules["torch"] = None
+    from tvm_reduce.compiler.library import compile_kernel, describe
+    from tvm_reduce.kernel import Kernel
+    from tvm_reduce.schedules.space import PATTERN_NAMES, defaults
+    for op in ("norm_p", "norm_3", "var", "log_softmax", "argmax", "nanmean", "affine_channel"):
+        for pattern, dtype in zip(PATTERN_NAMES, ["float32", "float64", "bfloat16"] * 2):
+            kernel = Kernel(op, dtype, "whole", pattern, length=3 * (pattern == "short_rows"))
+            module = compile_kernel(kernel, defaults(kernel.task), describe("{}"))
+            print("KERNEL", kernel.name, module.inspect_source("s").split("__tvm_parallel_lambda:")[1])
+"""
+
+
+@pytest.mark.parametrize(("target", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])
+def test_loops_are_vectorised_and_call_nothing(python, target, register):
+    kernels = python(ASSEMBLY.format(target)).split("KERNEL")[1:]
+    assert len(kernels) == 42
+    for text in kernels:
+        name = text.split()[0]
+        assert re.search(rf"\bv(add|max|fmadd\d+)p[sd]\s.*%{register}", text), name
+        assert not re.search(r"\bcallq?\s", text), name
+        assert target == "x86-64-v4" or "%zmm" not in text, name
+
+
+@pytest.mark.skipif("avx2" not in host().flags, reason="needs AVX2")
+def test_avx2_builds_are_right_too():
+    chosen = "test_every_layout and (sum or var or argmax or softmax or layer_norm or affine or 1.5) or unreadable or any_offset"
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-x",
+            "-p",
+            "no:cacheprovider",
+            "-k",
+            chosen,
+            "test_layouts.py",
+            "test_memory.py",
+            "test_interface.py",
+        ],
+        env=os.environ | {"TVM_REDUCE_TARGET": "x86-64-v3"},
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+def test_every_decision_gives_right_results(python):
+    """Each candidate of each pattern at least once, on lengths that leave every kind of tail."""
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from table import check, sample
+        from test_layouts import LAYOUTS
+        from test_memory import fenced
+        from tvm_reduce.runtime import settings
+        from tvm_reduce.schedules.space import space
+        for turn in range(1, 4):
+            def choice(self, task, call=""):
+                return settings.Choice({{name: own[turn % len(own)] for name, own in space(task).items()}}, "", False)
+            settings.Settings.choice = choice
+            settings.use(None)
+            for shape, axis in LAYOUTS.values():
+                for name in ("var", "layer_norm", "argmin"):
+                    check(name, fenced(sample(shape), turn % 2), axis)
+        print("right")
+    """
+    assert python(code) == "right"

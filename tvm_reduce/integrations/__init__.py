@@ -1,0 +1,1 @@
+"""Thin layers for other libraries, each imported only when its arrays are seen."""
