@@ -13,7 +13,8 @@ from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span,
 from ..kernel import LENGTH
 from ..maths.program import Pass
 from ..maths.values import Value
-from .tile import ALWAYS, Place, Tile, ceil_div, fold_types
+from .grid import ceil_div
+from .tile import ALWAYS, Place, Tile, fold_types
 
 SAMPLED_ROWS = 16
 

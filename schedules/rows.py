@@ -18,8 +18,9 @@ from ..compiler.stages import factored, merge_lanes, schedule_of, span, substitu
 from ..kernel import KEPT
 from ..maths.program import Pass
 from ..maths.values import Value
+from .grid import ceil_div
 from .space import CHAIN
-from .tile import ALWAYS, Place, Tile, ceil_div, fold_types
+from .tile import ALWAYS, Place, Tile, fold_types
 
 
 class Block(NamedTuple):

@@ -13,6 +13,7 @@ from ..dtypes import stored_as
 from ..maths.declare import Role
 from ..maths.values import Value
 from .columns import Columns
+from .runs import stride_over
 from .space import SHORT_CAPACITY
 from .tile import Place
 
@@ -55,7 +56,7 @@ class ShortRows(Columns):
                 at = span(start + position * self.capacity, self.lanes)
                 self.nest.add(tirx.BufferStore(self.transposed[name], column, [at]))
 
-        self.stride_over(self.outputs, self.lanes, start, group)
+        stride_over(self.nest, self.outputs, self.lanes, start, group)
 
     def map(self, name: str, value: Value) -> None:
         start, length, lanes = cursor(), self.kernel.length, self.lanes
@@ -79,4 +80,4 @@ class ShortRows(Columns):
                 rows = shuffle(parts, [at % length * lanes + at // length for at in flat])
                 self.nest.add(self.memory.store(result, rows, *self._part(start, valid, part)))
 
-        self.stride_over(self.outputs, lanes, start, group)
+        stride_over(self.nest, self.outputs, lanes, start, group)

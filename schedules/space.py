@@ -86,15 +86,11 @@ SIZES = ("cache", "memory")
 def space(task: Task) -> Space:
     choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
     program = trace(FAMILIES[task.family], "float32")
-    streams = program.maps and task.size == "memory" and task.pattern != "short_rows"
-    choices["stream"] = (1, 0) if streams else (0,)
+    choices["stream"] = (1, 0) if program.maps and task.size == "memory" else (0,)
     if task.size == "memory":
-        choices["prefetch"] = (
-            (FAR, NEAR, NONE) if task.pattern.endswith("columns") else (NEAR, FAR, NONE)
-        )
-    idle = ([] if program.maps else ["unroll", "claim"]) + (
-        [] if program.passes else ["rows", "vectors"]
-    )
+        down = task.pattern.endswith("columns")
+        choices["prefetch"] = (FAR, NEAR, NONE) if down else (NEAR, FAR, NONE)
+    idle = ["unroll", "claim"] * (not program.maps) + ["rows", "vectors"] * (not program.passes)
     return choices | {name: choices[name][:1] for name in idle}
 
 

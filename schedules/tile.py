@@ -1,38 +1,32 @@
-"""What all patterns share: a parallel loop over tiles of outputs, and the passes over one tile.
+"""What all patterns share: the passes over one tile of outputs.
 
 A tile runs the op's passes one after another while its data is in cache. Between passes,
 whatever is needed once per output is computed for the whole tile, vectorised across outputs.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from ..compiler.expressions import Expr, combine, express, index, reducer
-from ..compiler.memory import Memory, Prefetch, lane_mask
-from ..compiler.nest import ROLLED, Buffer, Nest, address_of, cursor, kept_rolled
+from ..compiler.memory import Prefetch, lane_mask
+from ..compiler.nest import Buffer, cursor
 from ..compiler.stages import elementwise, merge_lanes, span
-from ..compiler.temporaries import without_variables
 from ..cpu import Cpu
-from ..dtypes import ITEMSIZE, stored_as
 from ..kernel import (
     KEPT,
-    LENGTH,
-    OUTER_AXES,
-    PLANES,
     POSITION,
-    RANK,
     TILE_CAPACITY,
     Decisions,
-    Geometry,
     Kernel,
 )
 from ..maths.declare import Role
 from ..maths.program import Pass
 from ..maths.values import Level, Value, const, walk, where
+from .grid import Grid, ceil_div
+from .runs import Run, store_run, stream_run, stride_over
 from .space import FAR, MOST_ROWS, NEAR, lanes_of
 
 ALWAYS = tirx.const(True, "bool")
@@ -48,26 +42,20 @@ class Place(NamedTuple):
     held: Expr = 0  # which of the outputs whose values are held in registers
 
 
-def ceil_div(a: Expr, b: Expr) -> Expr:
-    return tirx.truncdiv(a + b - 1, b)
-
-
 def fold_types(sweep: Pass) -> tuple[tuple[str, str], ...]:
     return tuple((fold.detail[0], fold.args[0].dtype) for fold in sweep.folds)
 
 
-class Tile(ABC):
+class Tile(Grid):
     across_outputs: bool
     """Whether a vector's lanes hold different outputs, rather than parts of one."""
-    has_planes = True
     capacity = TILE_CAPACITY
 
     def __init__(self, kernel: Kernel, decisions: Decisions, cpu: Cpu) -> None:
-        self.kernel, self.program, self.decisions = kernel, kernel.program, decisions
+        super().__init__(kernel)
+        self.decisions = decisions
         self.lanes = lanes_of(self.program, cpu)
         self.masks_are_free = "avx512bw" in cpu.flags
-        self.nest, self.memory = Nest(), Memory(lead=self.program.arrays[0].name)
-        self.roles = {operand.name: operand.role for operand in self.program.arrays}
         self.stored: dict[Value, Buffer] = {}
         self.held: dict[Value, Buffer] = {}
         self.sampled: Expr = None
@@ -79,70 +67,6 @@ class Tile(ABC):
     @abstractmethod
     def map(self, name: str, value: Value) -> None:
         """Write `value` for every element of the tile."""
-
-    def function(self) -> tirx.PrimFunc:
-        geometry = tirx.Var("geometry", "int64")
-        addresses = {name: tirx.Var(name, "int64") for name in self.roles}
-        self.scalars = {each.name: tirx.Var(each.name, each.dtype) for each in self.program.scalars}
-        self._read_geometry(geometry)
-        tiles = self.nest.let("tiles_per_row", ceil_div(self.shape[KEPT], self.geometry.tile))
-        count = tiles
-        for extent in self.shape[:OUTER_AXES]:
-            count = count * extent
-        with self.nest.loop("tile", count) as tile:
-            with self.nest.scope() as body:
-                self._enter(tile, tiles, addresses)
-                self.run()
-            self.nest.add(
-                s_tir.SBlockRealize(
-                    [], True, s_tir.SBlock([], [], [], "tile", kept_rolled(tirx.SeqStmt(body)))
-                )
-            )
-        helpers = tvm.ir.StringImm("\n".join([ROLLED, *self.memory.helpers.values()]))
-        body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, without_variables(self.nest.body()))
-        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
-        function = tirx.PrimFunc([geometry, *addresses.values(), *self.scalars.values()], root)
-        # A stage that is placed twice must not define the same variables twice.
-        sch = s_tir.Schedule(tirx.transform.ConvertSSA()(tvm.IRModule({"main": function})))
-        sch.parallel(*sch.get_loops(sch.get_sblock("tile")))
-        return sch.mod["main"].with_attr("global_symbol", self.kernel.name)
-
-    def _read_geometry(self, address: Expr) -> None:
-        names = [*self.roles, POSITION]
-        table = self.nest.at_address("geometry_table", "int64", address)
-        fields = len(Geometry._fields) - 2
-        numbers = iter(
-            [index(number) for number in self.kernel.fixed]
-            or [
-                self.nest.let("g", table[index(i)]) for i in range(RANK * (1 + len(names)) + fields)
-            ]
-        )
-
-        def take(count: int) -> tuple[Expr, ...]:
-            return tuple(next(numbers) for _ in range(count))
-
-        self.shape = take(RANK)
-        self.geometry = Geometry._make((self.shape, *take(fields), ()))
-        self.strides = {name: take(RANK) for name in names}
-        self.planes = self.shape[PLANES] if self.has_planes else index(1)
-        self.length = index(self.kernel.length) if self.kernel.length else self.shape[LENGTH]
-
-    def _enter(self, tile: Expr, tiles: Expr, addresses: dict[str, Expr]) -> None:
-        """Point every array at the tile's first element."""
-        let, corner = self.nest.let, []
-        for extent in (tiles, *self.shape[OUTER_AXES - 1 : 0 : -1]):
-            corner.append(let("at", tirx.truncmod(tile, extent)))
-            tile = let("rest", tirx.truncdiv(tile, extent))
-        corner = [tile, *corner[:0:-1], let("first", corner[0] * self.geometry.tile)]
-        self.outputs = let("outputs", tirx.min(self.geometry.tile, self.shape[KEPT] - corner[KEPT]))
-
-        def offset(name: str) -> Expr:
-            return sum((at * stride for at, stride in zip(corner, self.strides[name])), index(0))
-
-        self.origin = let("origin", self.geometry.origin + offset(POSITION))
-        for name, role, dtype in self.program.arrays:
-            start = addresses[name] + offset(name) * ITEMSIZE[dtype]
-            self.memory.arrays[name] = self.nest.at_address(name, stored_as(dtype), start)
 
     def run(self) -> None:
         for sweep in self.program.passes:
@@ -205,11 +129,9 @@ class Tile(ABC):
                     return self.memory.arrays[value.detail][output]
                 return self.element(value.detail, at)
             if value.op == "position":
-                step = 0 if self.across_outputs else self.strides[POSITION][-1]
+                step = index(0) if self.across_outputs else self.strides[POSITION][-1]
                 start = self.offset(POSITION, at._replace(output=0))
-                return start.astype("int32") + at.lane.astype("int32") * (index(0) + step).astype(
-                    "int32"
-                )
+                return start.astype("int32") + at.lane.astype("int32") * step.astype("int32")
             if value.op == "origin":
                 return self.origin + output * self.strides[POSITION][KEPT]
             if value.op == "extent":
@@ -275,23 +197,11 @@ class Tile(ABC):
     def across(self, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
         """Step `start` over the tile's outputs; `step` is told how many lanes are valid."""
         if not self.masks_are_free:
-            self.stride_over(self.outputs, width, start, step)
+            stride_over(self.nest, self.outputs, width, start, step)
             return
         with self.nest.loop("group", ceil_div(self.outputs, width)) as group:
             self.nest.add(tirx.Bind(start, group * width))
             step(self.nest.let("valid", self.outputs - start))
-
-    def stride_over(
-        self, count: Expr, width: int, start: Expr, step: Callable[[Expr | None], None]
-    ) -> None:
-        """Whole vectors without a mask, then what is left with one."""
-        whole = self.nest.let("whole", tirx.truncdiv(count, width))
-        with self.nest.loop("group", whole) as group:
-            self.nest.add(tirx.Bind(start, group * width))
-            step(None)
-        with self.nest.when(whole * width < count):
-            self.nest.add(tirx.Bind(start, whole * width))
-            step(self.nest.let("valid", count - start))
 
     def reduce(self, sweep: Pass, terms: Sequence[Expr], axes: Sequence[Expr]) -> Expr:
         return reducer(fold_types(sweep))(tuple(terms), axis=axes)
@@ -320,7 +230,8 @@ class Tile(ABC):
 
     def prefetch_in(self, sweep: Pass | None) -> list[Prefetch]:
         """Near prefetches go in the first pass. Far ones go in the last, while memory is idle."""
-        choice, sweeps = self.decisions["prefetch"], self.program.sweeps or [None]
+        choice = self.decisions["prefetch"]
+        sweeps: Sequence[Pass | None] = self.program.sweeps or (None,)
         # With one pass and a map, it is the map that leaves the input's stream idle.
         busy = None if self.program.maps and len(sweeps) == 1 else sweeps[-1]
         prefetches = []
@@ -337,45 +248,13 @@ class Tile(ABC):
         self, name: str, value: Value, count: Expr, at: Callable[[Expr, Expr], Place], pitch: Expr
     ) -> None:
         """Write `count` consecutive elements, `pitch` before the next run; `at` places a vector."""
-        nest, result = self.nest, self.memory.arrays[name]
-        start, width = cursor(), self.lanes * self.decisions["unroll"]
+        start, vectors = cursor(), self.decisions["unroll"]
+        place = (self.memory.arrays[name], self.offset(name, at(start, 0)))
         stage = elementwise(
-            self.decisions["unroll"],
-            self.lanes,
-            lambda lane: [self.express(value, at(start, lane))],
-            [(result, self.offset(name, at(start, 0)))],
+            vectors, self.lanes, lambda lane: [self.express(value, at(start, lane))], [place]
         )
-        prefetch = self.prefetch_in(None)
-        if not self.decisions["stream"]:
-            self.stride_over(
-                count,
-                width,
-                start,
-                lambda valid: nest.add(self.memory.access(stage, valid, prefetch)),
-            )
-            return
-        # Streaming stores must be aligned, so both ends of the run are stored with a mask.
-        itemsize = ITEMSIZE[str(result.ty.dtype)]
-        alignment = min(64, width * itemsize)
-        address = address_of(result, self.offset(name, at(index(0), 0)))
-        head = nest.let(
-            "head", tirx.min(count, tirx.truncdiv(-address & (alignment - 1), itemsize))
-        )
-        whole = nest.let("whole", tirx.truncdiv(count - head, width))
-        tail = nest.let("tail", head + whole * width)
-        for end in (0, count - 1):  # A masked store waits for its line, and holds up the stream.
-            nest.add(
-                tirx.Evaluate(
-                    self.memory.touch(
-                        Prefetch(name, end + 2 * pitch, 3, True), self.offset(name, at(index(0), 0))
-                    )
-                )
-            )
-        with nest.loop("group", whole) as group:
-            nest.add(tirx.Bind(start, head + group * width))
-            nest.add(self.memory.access(stage, None, prefetch, stream=True))
-        with nest.loop("end", 2) as end:
-            nest.add(tirx.Bind(start, end * tail))
-            valid = nest.let("valid", tirx.Select(end > 0, count - tail, head))
-            with nest.when(valid > 0):
-                nest.add(self.memory.access(stage, valid))
+        run = Run(stage, start, vectors * self.lanes, count, self.prefetch_in(None))
+        if self.decisions["stream"]:
+            stream_run(self.nest, self.memory, run, name, self.offset(name, at(index(0), 0)), pitch)
+        else:
+            store_run(self.nest, self.memory, run)

@@ -22,7 +22,8 @@ def running(x):
     )
 
 
-REDUCTIONS = "sum prod mean max min minmax logsumexp var std mean_var nansum nanmean nanvar nanstd nanmax nanmin"
+REDUCTIONS = """sum prod mean max min minmax logsumexp var std mean_var
+    nansum nanmean nanvar nanstd nanmax nanmin"""
 # name: (a function of x and parameters, the axes of x that give each parameter's shape)
 COMPOSED = {
     **{name: (partial(getattr(tr, name), axis=(0, 2)), ()) for name in REDUCTIONS.split()},

@@ -20,7 +20,8 @@ ASSEMBLY = """
         for pattern, dtype in zip(PATTERN_NAMES, ["float32", "float64", "bfloat16"] * 2):
             kernel = Kernel(op, dtype, "whole", pattern, length=3 * (pattern == "short_rows"))
             module = compile_kernel(kernel, defaults(kernel.task), describe("{}"))
-            print("KERNEL", kernel.name, module.inspect_source("s").split("__tvm_parallel_lambda:")[1])
+            _, loops = module.inspect_source("s").split("__tvm_parallel_lambda:")
+            print("KERNEL", kernel.name, loops)
 """
 
 
@@ -37,7 +38,8 @@ def test_loops_are_vectorised_and_call_nothing(python, target, register):
 
 @pytest.mark.skipif("avx2" not in host().flags, reason="needs AVX2")
 def test_avx2_builds_are_right_too():
-    chosen = "test_every_layout and (sum or var or argmax or softmax or layer_norm or affine or 1.5) or unreadable or any_offset"
+    ops = "sum or var or argmax or softmax or layer_norm or affine or 1.5"
+    chosen = f"test_every_layout and ({ops}) or unreadable or any_offset"
     done = subprocess.run(
         [
             sys.executable,
@@ -71,9 +73,10 @@ def test_every_decision_gives_right_results(python):
         from test_memory import fenced
         from tvm_reduce.runtime import settings
         from tvm_reduce.schedules.space import space
-        for turn in range(1, 4):
+        for turn in range(1, 5):
             def choice(self, task, call=""):
-                return settings.Choice({{name: own[turn % len(own)] for name, own in space(task).items()}}, "", False)
+                chosen = {{name: own[turn % len(own)] for name, own in space(task).items()}}
+                return settings.Choice(chosen, "", False)
             settings.Settings.choice = choice
             settings.use(None)
             for shape, axis in LAYOUTS.values():

@@ -27,14 +27,15 @@ def test_import_loads_nothing_heavy(python):
 
 def test_process_state_is_untouched_even_by_a_build(python, store):
     code = """
-        import ctypes, os, signal, sys
+        import ctypes, os, sys
         def state():
             handlers = []
-            for number in (signal.SIGSEGV, signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE, signal.SIGBUS):
+            for number in range(1, 32):
                 action = ctypes.create_string_buffer(256)
                 ctypes.CDLL(None).sigaction(number, None, action)
                 handlers.append(action.raw[:8])
-            return os.sched_getaffinity(0), sys.excepthook, dict(os.environ), handlers, np.float32(1e-45) * 2 > 0
+            subnormals = np.float32(1e-45) * 2 > 0
+            return os.sched_getaffinity(0), sys.excepthook, dict(os.environ), handlers, subnormals
         before = state()
         tr.var(np.ones((2000, 1000), 'float32'))
         assert state() == before
@@ -57,7 +58,12 @@ def test_flush_to_zero_is_neither_obeyed_nor_changed():
 
 
 def test_threads_sleep_when_idle(python):
-    code = "import time\ntr.var(x)\ntime.sleep(0.5)\nstart = time.process_time()\ntime.sleep(0.5)\nprint(time.process_time() - start)"
+    code = """import time
+tr.var(x)
+time.sleep(0.5)
+start = time.process_time()
+time.sleep(0.5)
+print(time.process_time() - start)"""
     assert float(python(BIG + code)) < 0.05
 
 
@@ -115,7 +121,8 @@ def test_many_threads_at_once():
 def test_many_threads_on_an_empty_store(python, store):
     code = """
         from concurrent.futures import ThreadPoolExecutor
-        print(*ThreadPoolExecutor(8).map(lambda n: tr.sum(np.ones((n, 50)), n % 2).sum(), range(1, 9)))
+        total = lambda n: tr.sum(np.ones((n, 50)), n % 2).sum()
+        print(*ThreadPoolExecutor(8).map(total, range(1, 9)))
     """
     assert python(code, TVM_REDUCE_CACHE=store).split() == [f"{50.0 * n}" for n in range(1, 9)]
 

@@ -20,7 +20,10 @@ from tvm_reduce.tuning.cases import general_tasks, typical_cases
 from tvm_reduce.tuning.contest import Contest
 
 TASK = Task("moments", "medium_rows", "cache")
-SOURCE = "use = tr.explain(tr.var, np.ones((12_000, 100), 'float32'), 1).kernels[0]; print(use.source, use.stale, use.decisions['rows'])"
+SOURCE = """
+    (use,) = tr.explain(tr.var, np.ones((12_000, 100), 'float32'), 1).kernels
+    print(use.source, use.stale, use.decisions['rows'])
+"""
 
 
 def write_winner(store, **changes):
@@ -45,7 +48,8 @@ def test_a_real_tune_is_used_by_the_next_call(python, store, tmp_path):
     assert "softmax float32 3000x9" in output and "default (us)" in output
     winner = list(records.read(log_of(store), "winner"))[-1]
     assert winner.call.startswith("softmax float32 3000x9")
-    show = "print(dict(tr.explain(tr.softmax, x).kernels[0].decisions), tr.softmax(x)[-1, -1] == np.float32(1 / 9))"
+    show = """(use,) = tr.explain(tr.softmax, x).kernels
+print(dict(use.decisions), tr.softmax(x)[-1, -1] == np.float32(1 / 9))"""
     # With no compiler on PATH, only an exported library can answer.
     assert python(setup + show, TVM_REDUCE_CACHE=store, PATH="") == f"{winner.decisions} True"
     assert python(setup + "x = x[1:]\n" + show, TVM_REDUCE_CACHE=store) == f"{poor} True"

@@ -99,7 +99,7 @@ def tune(
         )
         if not importlib.util.find_spec("xgboost"):
             raise RuntimeError(
-                'tuning needs XGBoost: install tvm-reduce with its extra, as in pip install ".[tune]"'
+                'tuning needs XGBoost: install the extra, as in pip install ".[tune]"'
             )
         with tuner(cpu, console.print) as own, _progress() as progress:
             start, seconds = time.monotonic(), minutes * 60
@@ -129,7 +129,7 @@ def tune(
         _print_gains(tuned)
         if len(tuned) < len(contests):
             console.print(
-                f"{len(contests) - len(tuned)} of {len(contests)} had no turn; another run starts with those"
+                f"{len(contests) - len(tuned)} had no turn; another run starts with those"
             )
         console.print(f"records: {records.user_log(cpu)}\nlibraries: {folder}")
 
@@ -192,9 +192,7 @@ def info() -> None:
         )
         if own.bundle:
             console.print(f"bundle: {own.bundle.folder}")
-        console.print(
-            f"threads: {threads.get_num_threads()}, from about {own.thread_work // 1024} KiB of summing"
-        )
+        console.print(f"threads: {threads.get_num_threads()}")
         table = Table("kernels", "decisions", box=None)
         recorded = [
             (Task(*task.split("/")), call)

@@ -91,7 +91,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
                     kernel.name, kernel.pattern, launch.decisions, source, stale, bool(kernel.fixed)
                 )
             )
-    bundle = own.bundle and str(own.bundle.folder)
+    bundle = str(own.bundle.folder) if own.bundle else None
     return Explanation(
         own.cpu.name, min(most, threads.get_num_threads()), str(folders.root()), bundle, tuple(uses)
     )

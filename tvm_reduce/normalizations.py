@@ -14,7 +14,7 @@ def _epsilon(eps: Any) -> float:
         eps = number(eps, "eps")
         if eps < 0:
             raise ValueError(f"eps must not be negative, but is {eps}")
-    return eps  # type: ignore[no-any-return]
+    return eps
 
 
 def log_softmax(x: Any, axis: Axis = -1, *, out: Any = None) -> Any:

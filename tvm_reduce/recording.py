@@ -32,7 +32,7 @@ def _describe(site: Site) -> dict[str, Any]:
 
 @contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write the shapes and counts of the calls made inside the block, never their data, to `path`."""
+    """Write the shapes and counts of the calls in the block, never their data, to `path`."""
     file = Path(path).absolute()
     if not os.access(file.parent, os.W_OK) or file.is_dir():  # Better now than after a long run.
         raise OSError(f"cannot write a workload file at {file}")

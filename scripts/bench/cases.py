@@ -54,7 +54,10 @@ class Case:
 
     def __str__(self) -> str:
         order = f" p={self.ord:g}" if self.op == "vector_norm" else ""
-        return f"{self.op}{order} {'x'.join(map(str, self.shape))} axis={self.axis} {self.dtype}"
+        return (
+            f"{self.op}{order} {'x'.join(map(str, self.shape))} axis={self.axis} {self.dtype}"
+            + " with backward" * self.backward
+        )
 
 
 @cache

@@ -29,7 +29,7 @@ def as_tensors(case: Case, arrays: list[np.ndarray]) -> list[Any]:
     return [t.to(getattr(torch, case.dtype)) if t.is_floating_point() else t for t in tensors]
 
 
-def _ours(case: Case) -> Callable[..., Any]:
+def our_function(case: Case) -> Callable[..., Any]:
     import tvm_reduce as tr
 
     axis = {"channel_axis" if case.op in PER_CHANNEL else "axis": case.axis}
@@ -55,18 +55,18 @@ def _with_backward(case: Case, function: Callable[..., Any], tensors: list[Any])
 
 
 def ours_on_numpy(case: Case, arrays: list[np.ndarray]) -> Timed:
-    return None if case.backward else partial(_ours(case), *as_numpy(case, arrays))
+    return None if case.backward else partial(our_function(case), *as_numpy(case, arrays))
 
 
 def ours_on_tensors(case: Case, arrays: list[np.ndarray]) -> Timed:
-    return _with_backward(case, _ours(case), as_tensors(case, arrays))
+    return _with_backward(case, our_function(case), as_tensors(case, arrays))
 
 
 def ours_with_out(case: Case, arrays: list[np.ndarray]) -> Timed:
     if case.op not in MAPS or case.size_class != "memory":
         return None
     arrays = as_numpy(case, arrays)
-    return partial(_ours(case), *arrays, out=np.empty_like(arrays[0]))
+    return partial(our_function(case), *arrays, out=np.empty_like(arrays[0]))
 
 
 def array_formula(case: Case, xp: Any, special: Any) -> Callable[..., Any]:
@@ -134,7 +134,7 @@ def float64_reference(case: Case, arrays: list[np.ndarray]) -> Timed:
 
     if case.backward:
         tensors = [t.double() if t.is_floating_point() else t for t in as_tensors(case, arrays)]
-        return _with_backward(case, _torch_formula(case), tensors)
+        return _with_backward(case, torch_formula(case), tensors)
     stored = as_numpy(case, arrays)
     wide = [
         each.astype("float64") if own.dtype.kind == "f" else each
@@ -156,7 +156,7 @@ def jax_jit(case: Case, arrays: list[np.ndarray]) -> Timed:
     return lambda: function(*own).block_until_ready()
 
 
-def _torch_formula(case: Case) -> Any:
+def torch_formula(case: Case) -> Any:
     import torch
     from torch.nn import functional
 
@@ -214,7 +214,7 @@ def _torch_formula(case: Case) -> Any:
 
 
 def torch_eager(case: Case, arrays: list[np.ndarray]) -> Timed:
-    return _with_backward(case, _torch_formula(case), as_tensors(case, arrays))
+    return _with_backward(case, torch_formula(case), as_tensors(case, arrays))
 
 
 def torch_compile(case: Case, arrays: list[np.ndarray]) -> Timed:
@@ -225,7 +225,7 @@ def torch_compile(case: Case, arrays: list[np.ndarray]) -> Timed:
     ):  # Its guards alone take longer than an eager call.
         return None
     torch.compiler.reset()
-    formula = _torch_formula(case)
+    formula = torch_formula(case)
     if case.op == "batch_norm_stats":
         count = len(arrays[0].flat) // case.shape[case.axis]
 
@@ -265,6 +265,34 @@ def onnx_runtime(case: Case, arrays: list[np.ndarray]) -> Timed:
     return session_call(case, arrays)
 
 
+def _plain_bytes(case: Case) -> np.ndarray | None:
+    return (
+        None
+        if case.size_class == "tiny" or case.backward
+        else np.ones((1, case.nbytes // 4), "float32")
+    )
+
+
+def our_limit(case: Case, _: list[np.ndarray]) -> Timed:
+    """One plain read of as many bytes, or one copy of them into memory that is already there."""
+    import tvm_reduce as tr
+
+    if (x := _plain_bytes(case)) is None:
+        return None
+    if case.op in MAPS:
+        return partial(tr.affine_channel, x, x[0, :1], x[0, :1], channel_axis=0, out=x.copy())
+    return partial(tr.sum, x)
+
+
+def torch_limit(case: Case, _: list[np.ndarray]) -> Timed:
+    import torch
+
+    if (x := _plain_bytes(case)) is None:
+        return None
+    tensor = torch.tensor(x)
+    return partial(tensor.clone().copy_, tensor) if case.op in MAPS else tensor.sum
+
+
 OURS = {"ours": ours_on_numpy, "ours (tensors)": ours_on_tensors, "ours (out=)": ours_with_out}
 PEERS = {
     "NumPy": numpy_scipy,
@@ -275,5 +303,6 @@ PEERS = {
     "JAX": jax_jit,
     "torch.compile": torch_compile,
 }
+LIMITS = {"limit": our_limit, "limit (PyTorch)": torch_limit}
 REFERENCE = "float64"
-LIBRARIES = OURS | PEERS | {REFERENCE: float64_reference}
+LIBRARIES = OURS | PEERS | LIMITS | {REFERENCE: float64_reference}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .cases import Case, inputs
-from .libraries import LIBRARIES, REFERENCE
+from .libraries import LIBRARIES, LIMITS, REFERENCE
 
 ROUNDS = 3
 ROUND_SECONDS = 0.04
@@ -30,7 +30,7 @@ def seconds_per_call(function: Callable[[], Any], budget: float = ROUND_SECONDS)
     return statistics.median(times)
 
 
-def _sample(result: Any) -> list[np.ndarray]:
+def sample_of(result: Any) -> list[np.ndarray]:
     """Evenly spread elements of each result, to check."""
     samples = []
     for each in result if isinstance(result, tuple | list) else [result]:
@@ -54,7 +54,7 @@ def _serve(name: str, pipe: Any) -> None:
         function = None
         try:
             function = LIBRARIES[name](request, inputs(request))
-            pipe.send(function and _sample(function()))
+            pipe.send(function and sample_of(function()))
         except Exception as error:
             pipe.send(repr(error)[:200])
 
@@ -80,7 +80,7 @@ def _process(name: str) -> Iterator[Callable[[Case | None], Any]]:
         process.kill()
 
 
-def _error(sample: list[np.ndarray], exact: list[np.ndarray]) -> float:
+def error_of(sample: list[np.ndarray], exact: list[np.ndarray]) -> float:
     """The largest difference, relative to the largest value."""
     return max(
         float(np.nanmax(np.abs(a - b)) / np.nanmax(np.abs(b)))
@@ -111,6 +111,8 @@ def measure(cases: Sequence[Case], names: Sequence[str]) -> Iterator[dict[str, A
                     name: statistics.median(each[name] for each in rounds if name in each)
                     for name in able
                 },
-                "error": {name: _error(samples[name], exact) for name in able},
+                "error": {
+                    name: error_of(samples[name], exact) for name in able if name not in LIMITS
+                },
                 "failed": {name: why for name, why in samples.items() if isinstance(why, str)},
             }

@@ -14,7 +14,8 @@ from ..schedules.space import SIZES
 
 _USUAL_SHORT_ROWS = (2, 3, 4)
 """Other lengths get a kernel of their own on demand, or run as medium rows from a bundle."""
-_PLAIN = "sum prod mean max min minmax argmax argmin logsumexp var std mean_var nansum nanmean nanvar nanstd nanmax nanmin batch_norm_stats affine_channel"
+_PLAIN = """sum prod mean max min minmax argmax argmin logsumexp var std mean_var
+    nansum nanmean nanvar nanstd nanmax nanmin batch_norm_stats affine_channel"""
 _NORM_GRADIENTS = ("norm_backward", "parameter_gradients")
 PUBLIC_OPS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in _PLAIN.split()},

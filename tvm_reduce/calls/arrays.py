@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,8 @@ import numpy as np
 from ..dtypes import ITEMSIZE, numpy_dtype
 from ..planning.pieces import Array
 from ..runtime.addresses import array_address
+
+_DLPACK_CPU = 1
 
 
 class Kind(NamedTuple):
@@ -28,8 +29,8 @@ def _numpy_allocator(template: Array, dtype: str) -> Callable[[Any], Any]:
     if template.flags.c_contiguous:
         empty = np.empty
         return lambda _: empty(shape, own)
-    allocate = partial(np.ndarray, shape, own, strides=template.strides)
-    return lambda _: allocate()
+    strides = template.strides
+    return lambda _: np.ndarray(shape, own, strides=strides)
 
 
 def _check_writable(array: Array, name: str) -> None:
@@ -59,12 +60,17 @@ def is_recorded(array: Any) -> bool:
         return False
     torch = sys.modules["torch"]
     traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-    return traced or (array.requires_grad and torch.is_grad_enabled())  # type: ignore[no-any-return]
+    return traced or (array.requires_grad and torch.is_grad_enabled())
 
 
 def is_lazy(value: Any) -> bool:
     dask = sys.modules.get("dask.array")
     return dask is not None and isinstance(value, dask.Array)
+
+
+def _is_elsewhere(value: Any) -> bool:
+    foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack_device__")
+    return foreign and value.__dlpack_device__()[0] != _DLPACK_CPU
 
 
 def plain(value: Any, name: str) -> Any:
@@ -77,12 +83,11 @@ def plain(value: Any, name: str) -> Any:
         raise TypeError(f"{name} is a Dask array, which this call would have to compute whole")
     elif "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; use filled(nan) and a nan* function instead")
+    elif _is_elsewhere(value):
+        raise ValueError(f"{name} is not in CPU memory")
     elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         value = np.from_dlpack(value)
     else:
-        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack_device__"):
-            if value.__dlpack_device__()[0] != 1:
-                raise ValueError(f"{name} is not in CPU memory")
         value = np.asarray(value)
     if (dtype := dtype_of(value)) not in ITEMSIZE:
         raise TypeError(f"{name} has dtype {dtype}; it must be real floats, integers or bool")

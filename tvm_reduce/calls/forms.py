@@ -11,7 +11,8 @@ from ..maths.declare import Role
 
 Shape = tuple[int, ...]
 Form = tuple[str, Any, Any, type]
-"""A key of FORMS, perhaps after "across_", the axis argument, one more option, and the axis's type: True is not axis 1."""
+"""A key of FORMS (perhaps after "across_"), the axis argument, one more option, and the axis's
+type, so that a cache does not take 1.0 or True for axis 1."""
 
 
 class Binding(NamedTuple):

@@ -40,6 +40,10 @@ def phantom(shape: Sequence[int], strides: Sequence[int] | None, dtype: str) -> 
     return as_strided(np.empty(1, f"i{ITEMSIZE[dtype]}"), shape, in_bytes).view(numpy_dtype(dtype))
 
 
+def _address_of_default(default: Array, _: None) -> int:
+    return array_address(default)
+
+
 class Prepared:
     def __init__(self, op: str, form: Form, x: Any, parameters: Sequence[Any]) -> None:
         self.kind, view = KINDS[type(x)], view_of(x)
@@ -128,9 +132,7 @@ class Prepared:
 
     def _addresses(self, parameters: Sequence[Any]) -> Callable[[Sequence[Any]], Iterable[int]]:
         readers = [
-            KINDS[type(given)].address
-            if default is None
-            else lambda _, own=default: array_address(own)
+            KINDS[type(given)].address if default is None else partial(_address_of_default, default)
             for given, default in zip(parameters, self.defaults)
         ]
         if len(set(readers)) == 1:

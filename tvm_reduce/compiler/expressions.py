@@ -121,4 +121,4 @@ def reducer(folds: tuple[tuple[str, str], ...]) -> Callable[..., Expr]:
     for callback in callbacks:  # TVM releases them after Python has shut down, and crashes.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
     tvm.get_global_func("s_tir.schedule.RegisterReducer")(len(folds), *callbacks)
-    return te.comm_reducer(merge, start)  # type: ignore[no-any-return]
+    return te.comm_reducer(merge, start)

@@ -121,9 +121,17 @@ def _backward(
 ) -> list[Any]:
     if all(each is None for each in upstream):
         return [None] * ctx.count
-    saved = ctx.saved_tensors
+    saved, (op, form, scalars) = ctx.saved_tensors, ctx.call
     call = Call(
-        *ctx.call, ctx.shape, ctx.dtype, saved[: ctx.count], saved[ctx.count :], wanted, through
+        op,
+        form,
+        scalars,
+        ctx.shape,
+        ctx.dtype,
+        saved[: ctx.count],
+        saved[ctx.count :],
+        wanted,
+        through,
     )
     found = gradients(call, upstream)
     return [*found, *[None] * (ctx.count - len(found))]

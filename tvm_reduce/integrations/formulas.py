@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from .backward import Call
 
 
-def _wide(tensor: Any) -> Any:
-    return None if tensor is None else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def _wide(tensor: Any, shape: Sequence[int] | None = None) -> Any:
+    if tensor is None:
+        return None
+    tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if shape is None else tensor.reshape(shape)
 
 
 def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ class _Slopes:
     def of(self, op: str) -> Any:
         x, skips = self.x, op.startswith("nan")
         name = op.removeprefix("nan")
-        size = self.count(~x.isnan()) if skips else self.size
+        size: Any = self.count(~x.isnan()) if skips else self.size
         if name in ("sum", "mean"):
             slope = 1 if name == "sum" else 1 / (size.clamp(min=1) if skips else max(1, size))
         elif name in ("max", "min"):
@@ -111,12 +114,10 @@ def _normalize(slopes: _Slopes, grad: Tensor) -> Sequence[Any]:
 def _per_channel(slopes: _Slopes, grad: Tensor) -> Sequence[Any]:
     """`affine_channel`, and `batch_norm` on running statistics."""
     view, wanted = slopes.binding.view_of(Role.OUTPUT), slopes.call.wanted
-    weight, _, *running = (
-        each if each is None else _wide(each).reshape(view) for each in slopes.call.inputs[1:]
-    )
+    weight, _, *running = (_wide(each, view) for each in slopes.call.inputs[1:])
     if any(wanted[3:5]):
         raise RuntimeError("batch_norm has no gradient for its running statistics")
-    factor = (running[1] + slopes.call.scalars[0]).rsqrt() if running else 1
+    factor: Any = (running[1] + slopes.call.scalars[0]).rsqrt() if running else 1
     found: Sequence[Callable[[], Tensor]] = (
         lambda: grad * (factor * (1 if weight is None else weight)),
         lambda: (
@@ -141,7 +142,7 @@ def gradients(call: Call, binding: Binding, upstream: Sequence[Any]) -> Sequence
     if call.op in ("affine_channel", "batch_norm"):
         return _per_channel(slopes, _wide(upstream[0]))
     terms = [
-        _wide(grad).reshape(binding.view_of(Role.OUTPUT)) * slopes.of(part)
+        _wide(grad, binding.view_of(Role.OUTPUT)) * slopes.of(part)
         for part, grad in zip(_PARTS.get(call.op, (call.op,)), upstream)
         if grad is not None
     ]

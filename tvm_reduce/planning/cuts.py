@@ -130,7 +130,7 @@ class Sizing(NamedTuple):
         return sum((axis.size - 1) * axis.stride(POSITION) for axis in axes) < 2**31 - 1
 
     def cut(self, most_slots: int) -> tuple[list[int], Cut | None] | None:
-        """The reduced axes to leave to a merge and the one to cut, or None if one kernel will do."""
+        """The reduced axes to leave to a merge, and the cut; None if one kernel will do."""
         box, frame, fold = self.box, self.frame, self.fold()
         lifted = [_index(box, axis) for axis in frame.surplus]
         together = self.group

@@ -189,7 +189,7 @@ class Planner:
             self._launch(step, self._tidy(step, part))
 
     def _repeated(self, step: Step, box: Box, names: list[str], along: int | None) -> Box:
-        """`box` with these inputs copied to scratch: dense, widened, and repeated `along` an axis."""
+        """`box` with these inputs copied to scratch: dense, widened, repeated `along` an axis."""
         for name, _, dtype in step.program.inputs:
             if name in names:
                 sizes = [

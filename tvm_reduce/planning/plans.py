@@ -52,7 +52,8 @@ class Problem(NamedTuple):
         """Names the problem in tuning logs. It covers all that a compiled-in shape depends on."""
         details = repr((self.axes, [each.strides for each in self.arrays], self.may_stream, CORES))
         shape = "x".join(map(str, self.shape)) or "scalar"
-        return f"{self.step.op} {self.step.dtype} {shape} {hashlib.sha256(details.encode()).hexdigest()[:8]}"
+        digest = hashlib.sha256(details.encode()).hexdigest()[:8]
+        return f"{self.step.op} {self.step.dtype} {shape} {digest}"
 
     def box(self) -> Box:
         axes = tuple(

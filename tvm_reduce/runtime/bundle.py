@@ -77,7 +77,8 @@ class Bundle:
         target = targets[name]
         if target["runtime"] != runtime_version():
             raise BundleError(
-                f"{folder} was built for the tvm_ffi {target['runtime']} runtime, but this is {runtime_version()}"
+                f"{folder} was built for the tvm_ffi {target['runtime']} runtime, "
+                f"but this is {runtime_version()}"
             )
         own = folder / target["folder"]
         for file, expected in target["files"].items():

@@ -16,7 +16,7 @@ def open_kernel(path: Path, name: str, settings: Settings) -> Callable[..., None
     library = ffi.load(path)
     slot = ctypes.c_void_p.in_dll(library.symbols, "__TVMBackendParallelLaunch")
     slot.value = ctypes.cast(launch, ctypes.c_void_p).value
-    return library.module[name]  # type: ignore[no-any-return]
+    return library.module[name]
 
 
 def kernel(kernel: Kernel, decisions: Decisions, settings: Settings) -> Callable[..., None]:

@@ -45,7 +45,7 @@ def launcher(settings: Settings) -> ffi.Library:
 
 
 def runner(settings: Settings) -> Callable[..., None]:
-    return launcher(settings).module["run"]  # type: ignore[no-any-return]
+    return launcher(settings).module["run"]
 
 
 def set_num_threads(n: int) -> None:

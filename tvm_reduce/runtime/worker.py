@@ -74,7 +74,7 @@ class Worker:
         return process.returncode
 
     def disown(self) -> None:
-        """In a forked child: close the parent's pipes, so that they do not keep its worker alive."""
+        """In a forked child: close the parent's pipes, which would keep its worker alive."""
         process, self._process = self._process, None
         if process and process.stdin and process.stdout:
             with open(os.devnull, "r+b") as nothing:
@@ -91,8 +91,8 @@ os.register_at_fork(after_in_child=_builder.disown)
 def require_compiler() -> None:
     if not shutil.which("cc"):
         raise RuntimeError(
-            "building a kernel needs a C compiler named cc on PATH: install gcc (Debian and Ubuntu: "
-            "`apt install gcc`; Fedora: `dnf install gcc`), or load a bundle that has this kernel"
+            "building a kernel needs a C compiler named cc on PATH: install gcc "
+            "(`apt install gcc` or `dnf install gcc`), or load a bundle that has this kernel"
         )
 
 

@@ -53,7 +53,8 @@ class Case:
 
     def arrays(self, with_data: bool = True) -> list[Array]:
         """x and the op's parameters."""
-        binding, made = bind(self.form, self.shape), []
+        binding = bind(self.form, self.shape)
+        made: list[Array] = []
         for _, role, dtype in step_for(self.op, self.dtype).program.inputs:
             shape = self.shape if role is Role.ELEMENT else binding.shape_of(role)
             strides = self.strides if role is Role.ELEMENT else None

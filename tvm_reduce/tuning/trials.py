@@ -99,7 +99,8 @@ def _check(case: Case, call: Callable[[], Any], base: Settings) -> None:
 def _burst(call: Callable[[], Any]) -> float:
     """The median seconds of a call, over a few milliseconds."""
     batch = max(1, int(1e-4 / timeit.timeit(call, number=1)))
-    times, end = [], time.perf_counter() + BURST_SECONDS
+    times: list[float] = []
+    end = time.perf_counter() + BURST_SECONDS
     while len(times) < 2 or time.perf_counter() < end:
         times.append(timeit.timeit(call, number=batch) / batch)
     return float(np.median(times))

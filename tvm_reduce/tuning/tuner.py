@@ -66,7 +66,7 @@ class Tuner:
     def workload_contests(
         self, workload: Sequence[tuple[Case, int]], deadline: float
     ) -> list[Contest]:
-        """One for the main kernel of each call, weighted by the time that the program spends there."""
+        """One for the main kernel of each call, weighted by the time spent there."""
         contests: dict[str, Contest] = {}
         counts: dict[str, int] = {}
         for case, count in workload:

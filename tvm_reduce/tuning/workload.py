@@ -109,7 +109,8 @@ def read_workload(path: Path, to_run: bool) -> list[tuple[Case, int]]:
             case = entry.case()
             if to_run and case.tuning_bytes > memory:
                 raise ValueError(
-                    f"tuning {case} needs {case.tuning_bytes / 1e9:.0f} GB of memory, but this machine has {memory / 1e9:.0f} GB"
+                    f"tuning {case} needs {case.tuning_bytes / 1e9:.0f} GB of memory, "
+                    f"but this machine has {memory / 1e9:.0f} GB"
                 )
             case.plan()
         except (ValueError, TypeError, OverflowError) as error:

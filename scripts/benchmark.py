@@ -1,0 +1,53 @@
+"""Time tvm_reduce against its peers. docs/speed.md has the method."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from bench import report
+from bench.cases import backward_cases, forward_cases
+from bench.libraries import LIMITS, OURS, PEERS
+from bench.timing import measure
+from rich.console import Console
+from rich.progress import track
+
+
+def main(
+    seed: Annotated[int, typer.Option(help="Draws the odd shapes.")] = 0,
+    peer: Annotated[
+        list[str] | None, typer.Option(help=f"Of {', '.join(PEERS)}. Default: all.")
+    ] = None,
+    only: Annotated[str, typer.Option(help="A regular expression for the cases' names.")] = "",
+    output: Annotated[
+        Path | None, typer.Option(help="Write speed-cases.md and speed.png here.")
+    ] = None,
+    sweeps: Annotated[
+        bool, typer.Option(help="Look for cliffs and time start-up instead.")
+    ] = False,
+) -> None:
+    if sweeps:
+        from bench.sweeps import SWEEPS
+
+        print(report.table(("Check", "Measured"), (row for sweep in SWEEPS for row in sweep())))
+        return
+    if unknown := set(peer or ()) - set(PEERS):
+        raise typer.BadParameter(f"no such peer: {unknown.pop()}")
+    cases = [
+        each for each in forward_cases(seed) + backward_cases(seed) if re.search(only, str(each))
+    ]
+    measured = measure(cases, [*OURS, *(peer or PEERS), *LIMITS])
+    shown = track(measured, "timing", len(cases), console=Console(stderr=True), auto_refresh=False)
+    results = [report.Result(case, **found) for found, case in zip(shown, cases)]
+    text = report.markdown(results, " ".join(["python scripts/benchmark.py", *sys.argv[1:]]))
+    print(text)
+    if output:
+        (output / "speed-cases.md").write_text(text)
+        report.chart(results, output / "speed.png")
+    if wrong := [str(each.case) for each in results if not each.is_right]:
+        raise SystemExit(f"wrong results: {wrong}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
