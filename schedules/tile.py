@@ -211,13 +211,14 @@ class Tile(Grid):
     ) -> None:
         """Merge one block's results into the tile's. Sums of float32 are carried in float64."""
         nest = self.nest
+
+        def typed(value: Expr, buffer: Buffer) -> Expr:
+            return value.astype(buffer[at].ty)
+
         for fold, block in zip(sweep.folds, blocks):
             home, kind = self.stored[fold], fold.detail[0]
-            carry = self.carries.get(fold, home)
+            carry: Buffer = self.carries.get(fold, home)
             block = nest.hold("block", block)
-
-            def typed(value: Expr, buffer: Buffer) -> Expr:
-                return value.astype(buffer[at].ty)
 
             with nest.when(only):
                 nest.add(tirx.BufferStore(home, typed(block, home), [at]))

@@ -34,7 +34,8 @@ def main() -> None:
         ours, theirs = (seconds_per_call(call, 0.3) * 1e6 for call in calls)
         name = " ".join(str(case).split()[: 2 + (case.op == "vector_norm")])
         print(
-            f"{name:34}{ours:9.0f}{errors[0]:10.0e}{theirs:11.0f}{errors[1]:10.0e}{theirs / ours:9.1f}x"
+            f"{name:34}{ours:9.0f}{errors[0]:10.0e}"
+            f"{theirs:11.0f}{errors[1]:10.0e}{theirs / ours:9.1f}x"
         )
 
 

@@ -62,7 +62,8 @@ def main() -> None:
                 os.kill(victim, signal.SIGKILL)
             error = abs(future.result() / ((large.size**2 - 1) / 12) - 1)
             print(
-                f"{large.nbytes / 1e9:.0f} GB, worker killed: {kill}; {time.perf_counter() - start:.1f} s, relative error {error:.0e}"
+                f"{large.nbytes / 1e9:.0f} GB, worker killed: {kill}; "
+                f"{time.perf_counter() - start:.1f} s, relative error {error:.0e}"
             )
             client.cancel(future)
 

@@ -137,11 +137,11 @@ def markdown(results: Sequence[Result], command: str) -> str:
         for each in results
         for name, why in each.failed.items()
     ]
-    machine = f"{host().name} ({host().level}), {os.cpu_count()} cores, Python {platform.python_version()}"
+    machine = f"{host().name} ({host().level}), {os.cpu_count()} cores"
     parts = (
         "# Every benchmark case",
         f"Written by `{command}`. [speed.md](speed.md) has the method.",
-        f"CPU {machine}; {versions}.",
+        f"CPU {machine}; Python {platform.python_version()}, {versions}.",
         _summary(results),
         table(header, map(_row, results)),
         "\n".join(failures),
