@@ -97,3 +97,19 @@ def test_data_loader_workers_can_call_the_library():
         data, batch_size=None, num_workers=2, collate_fn=tr.std, timeout=120
     )
     assert list(loader) == expected
+
+
+def test_inference_and_training_calls_share_one_backward():
+    module, x = accelerate(nn.BatchNorm1d(3, eps=0)), torch.randn(4, 3, requires_grad=True)
+    (module.eval()(x) + 0 * module.train()(x)).sum().backward()
+    assert torch.equal(x.grad, torch.ones(4, 3))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_export():
+    model, (x, other) = (
+        accelerate(nn.Sequential(nn.LayerNorm(3), nn.Softmax(1))),
+        torch.randn(2, 4, 3),
+    )
+    for captured in (torch.jit.trace(model, x), torch.export.export(model, (x,)).module()):
+        assert torch.equal(captured(other), model(other))

@@ -218,3 +218,45 @@ def test_a_result_may_be_changed_in_place():
         expected,
         0,
     )
+
+
+@pytest.mark.parametrize("function", [tr.var, tr.nansum, tr.max, tr.vector_norm])
+def test_a_reduction_may_be_changed_in_place(function):
+    (x,) = leaves("var")
+    expected = gradients(partial(function, axis=1), [x])
+    assert_near(gradients(lambda x: function(x, axis=1).add_(1), [x]), expected, 0)
+
+
+def test_gradients_do_not_overflow_on_the_way():
+    for function, values in [
+        (partial(tr.vector_norm, ord=1), [1e30, 1e-20]),
+        (tr.vector_norm, [3e38, 3e38]),
+        (tr.std, [3e38, 3e38, -3e38]),
+    ]:
+        x = torch.tensor(values, requires_grad=True)
+        assert_near(
+            gradients(function, [x]),
+            gradients(function, [x.detach().double().requires_grad_()]),
+            1e-6,
+        )
+    zeros = torch.zeros(3, dtype=torch.float16, requires_grad=True)
+    assert gradients(tr.normalize, [zeros])[0].isfinite().all()
+
+
+def test_integers_and_arrays_beside_tensors_that_need_gradients():
+    x, weight = torch.tensor([[1, 2, 4]], dtype=torch.uint8), torch.ones(3, requires_grad=True)
+    assert_near(
+        gradients(partial(tr.layer_norm, x), [weight]),
+        gradients(partial(tr.layer_norm, x.float()), [weight]),
+        1e-6,
+    )
+    logits = torch.randn(2, 200, requires_grad=True)
+    expected = gradients(lambda x: functional.cross_entropy(x, torch.tensor([156, 3])), [logits])
+    for target in (torch.tensor([156, 3], dtype=torch.uint8), torch.tensor([3, 156]).numpy()[::-1]):
+        assert_near(gradients(partial(tr.cross_entropy, target=target), [logits]), expected, 1e-5)
+
+
+def test_out_under_compile_runs_outside_the_graph():
+    x, out = torch.randn(2, 3, 5)
+    torch.compile(lambda x, out: tr.softmax(x + 1, out=out), backend="eager")(x, out)
+    assert torch.equal(out, tr.softmax(x + 1))

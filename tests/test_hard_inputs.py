@@ -61,6 +61,10 @@ def test_nothing_overflows_on_the_way():
     close(tr.vector_norm(f32(10, 20), 40), 20)
     close(tr.mean(f32(3e38, 3e38, 3e38)), 3e38)
     close(tr.sum(f32(3e38, 3e38, -3e38)), 3e38)
+    close(tr.cross_entropy(np.float32([[3e38, -3e38], [0, 0]]), [1, 0]), 3e38)
+    close(tr.cross_entropy(np.tile([1e308, -1e308], (100_000, 1)), np.arange(100_000) % 2), 1e308)
+    assert not tr.normalize(f32(0, 0), eps=1e-50).any()
+    assert tr.sum(np.float16([6e4, 6e4]), out=np.zeros(())) == 120_000
     close(tr.vector_norm(np.full(4, 1e200)), 2e200)
     close(tr.vector_norm(np.full(4, 1e-200)), 2e-200)
     close(

@@ -234,6 +234,12 @@ REFUSED = [
         RuntimeError,
         "weight needs a gradient",
     ),
+    (lambda: tr.argmax(X, 0, out=np.empty(20, "int8")), TypeError, "out has dtype"),
+    (
+        lambda: tr.batch_norm(X, WEIGHT.copy(), torch.ones(1).expand(20), training=True),
+        ValueError,
+        "running_var is broadcast",
+    ),
     (lambda: tr.var(X, ddof=1, correction=1), ValueError, "both"),
     (lambda: tr.vector_norm(X, "fro"), TypeError, "ord"),
     (lambda: tr.vector_norm(X, math.nan), ValueError, "ord"),

@@ -36,6 +36,8 @@ def cross_entropy(
     if reduction != "none" and reduction not in _TOTALS:
         raise ValueError(f'reduction must be "mean", "sum" or "none", not {reduction!r}')
     ignore_index = operator.index(ignore_index)
+    if not -(2**53) <= ignore_index <= 2**53:
+        raise OverflowError(f"ignore_index is too large: {ignore_index}")
     form, scalars = ("classes", axis, 0, type(axis)), (ignore_index,)
     if is_tensor(logits):
         if logits.dtype.itemsize == 2 and sys.modules["torch"].is_autocast_enabled("cpu"):
@@ -44,9 +46,9 @@ def cross_entropy(
             from .integrations import autograd
 
             return autograd.run(f"{reduction}_of_losses", form, logits, scalars, (target,))
-    elif not hasattr(logits, "shape"):
+    elif type(logits) is not np.ndarray:
         logits = plain(logits, "logits")
-    if not hasattr(target, "shape"):
+    if type(target) is not np.ndarray and not is_tensor(target):
         target = plain(target, "target")
     # The kernels mark a target that is out of range with a negative loss.
     if reduction == "none":
@@ -60,10 +62,10 @@ def cross_entropy(
         if result.dtype != logits.dtype:
             result = _scalar_like(logits, result.item())
     else:
-        total, used, invalid = _tally_in_pieces(form, logits, target, scalars)
-        result = _scalar_like(
-            logits, total if reduction == "sum" else total / used if used else math.nan
-        )
+        halves, used, invalid = _tally_in_pieces(form, logits, target, scalars)
+        divisor = 1 if reduction == "sum" else used or math.nan
+        terms = (half / divisor * unit * 2 for unit, half in halves)
+        result = _scalar_like(logits, sum(terms))
     if invalid:
         raise _index_error(logits.shape[axis], target, ignore_index)
     return result if out is None else run("max", ("along", (), False, tuple), result, (), out)
@@ -91,7 +93,8 @@ def _pieces(logits: Any, target: Any, most: int) -> Iterator[tuple[Any, Any]]:
 
 def _tally_in_pieces(
     form: Form, logits: Any, target: Any, scalars: tuple[int]
-) -> tuple[float, int, int]:
+) -> tuple[list[tuple[float, float]], int, int]:
+    """Each piece's scaled sum of halved losses, and the counts of used and invalid targets."""
     logits, target = view_of(plain(logits, "logits")), view_of(plain(target, "target"))
     binding = bind(form, logits.shape)
     binding.check("target", Role.OUTPUT, target.shape)
@@ -101,7 +104,7 @@ def _tally_in_pieces(
         for piece, targets in _pieces(np.moveaxis(logits, binding.axes[0], -1), target, most)
     ]
     units, totals, used, invalid = ([each.item() for each in field] for field in zip(*tallies))
-    return math.fsum(map(operator.mul, units, totals)), sum(used), sum(invalid)
+    return list(zip(units, totals)), sum(used), sum(invalid)
 
 
 def _index_error(classes: int, target: Any, ignore_index: int) -> IndexError:

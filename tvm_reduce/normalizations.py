@@ -119,6 +119,8 @@ def _check_running(statistic: Any, name: str) -> None:
     if is_tensor(statistic):
         if statistic.requires_grad:
             raise RuntimeError(f"{name} is updated in place, so it cannot need a gradient")
+        if statistic.stride() == (0,) and len(statistic) > 1:
+            raise ValueError(f"{name} is broadcast, so its elements share memory")
         floating = statistic.is_floating_point()
     else:
         floating = "float" in str(destination(statistic, name).dtype)

@@ -23,16 +23,16 @@ def number(value: Any, name: str) -> float:
 
 
 def norm_op(prefix: str, ord: float) -> tuple[str, float]:
-    order = ord if type(ord) is int else number(ord, "ord")
+    order = float(ord) if type(ord) is int else number(ord, "ord")
     return f"{prefix}_{order_name(order)}", order
 
 
 def _correction(correction: float, ddof: float | None) -> tuple[float]:
     if ddof is None:
-        return (correction if type(correction) is int else number(correction, "correction"),)
+        return (float(correction) if type(correction) is int else number(correction, "correction"),)
     if correction:
         raise ValueError("ddof and correction cannot both be given")
-    return (ddof if type(ddof) is int else number(ddof, "ddof"),)
+    return (number(ddof, "ddof"),)
 
 
 def vector_norm(

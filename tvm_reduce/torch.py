@@ -14,7 +14,8 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def _takes(x: Any) -> bool:
     """A model may be moved or traced after it was accelerated. Then the stock code runs."""
-    return isinstance(x, Tensor) and x.is_cpu and x.is_floating_point() and not x.is_nested
+    dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    return dense and x.is_cpu and x.is_floating_point()
 
 
 def _stock_format(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The way from a public function to its kernels. After the first call it is one lookup."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -103,6 +104,8 @@ def _unusual(
         from ..integrations import autograd
 
         return autograd.run(op, form, x, scalars, parameters)
+    if is_tensor(x) and (compiler := sys.modules["torch"].compiler).is_compiling():
+        return compiler.disable(run)(op, form, x, scalars, out, parameters)  # It has an `out`.
     if is_lazy(x):
         from ..integrations import dask
 

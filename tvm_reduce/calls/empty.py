@@ -15,10 +15,11 @@ _RESULTS: dict[str, tuple[float, ...]] = {
     "mean_var": (math.nan, math.nan),
     "batch_norm_stats": (math.nan, 0),
 }
+_PUBLIC_NAMES = {"norm_neginf": "a norm of order -inf", "marked_losses": "cross_entropy"}
 
 
 def results_of_nothing(op: str, scalars: tuple[float, ...]) -> tuple[float, ...]:
     if op not in _RESULTS:
-        name = "vector_norm of order -inf" if op == "norm_neginf" else op
+        name = _PUBLIC_NAMES.get(op, op)
         raise ValueError(f"x has no elements along the reduced axes, and {name} has no identity")
     return (math.inf,) if op.startswith("norm_") and scalars[0] < 0 else _RESULTS[op]

@@ -187,32 +187,32 @@ class Prepared:
             else single
         )
 
+    def _accept(self, out: Array) -> None:
+        wanted = self.templates[0]
+        if out.shape != wanted.shape:
+            raise ValueError(f"out must have shape {wanted.shape}, not {out.shape}")
+        if wanted.dtype.name in FLOATS and out.dtype.name in FLOATS:
+            if out.itemsize > wanted.itemsize:  # As in NumPy, the work is then done that wide.
+                self.step = self.step._replace(dtype=out.dtype.name)
+        elif not np.can_cast(
+            wanted.dtype, out.dtype, "equiv" if self.step.program.indexed else "same_kind"
+        ):
+            raise TypeError(f"out has dtype {out.dtype}, which cannot hold a {wanted.dtype} result")
+
     def writing(self, x: Any, parameters: Sequence[Any], out: Any) -> Callable[..., Any]:
         """The call that fills `out`."""
-        wanted, view, kind = self.templates[0], view_of(out), KINDS[type(out)]
-        if view.shape != wanted.shape:
-            raise ValueError(f"out must have shape {wanted.shape}, not {view.shape}")
-        floats = wanted.dtype.name in FLOATS and view.dtype.name in FLOATS
-        if not floats and not np.can_cast(wanted.dtype, view.dtype, "same_kind"):
-            raise TypeError(
-                f"out has dtype {view.dtype}, which cannot hold a {wanted.dtype} result"
-            )
-        plan, address, addresses = (
-            self.plan(x, parameters, view),
-            self.kind.address,
-            self._addresses(parameters),
-        )
+        view, kind, inputs = view_of(out), KINDS[type(out)], self._inputs(x, parameters)
+        self._accept(view)
+        plan = self.plan(x, parameters, view)
         launch = plan.run if plan else None
-        inputs = self._inputs(x, parameters)
+        address, addresses = self.kind.address, self._addresses(parameters)
         bounds = [
             [end - array_address(each) for end in byte_bounds(each)] for each in (view, *inputs)
         ]
         (low, high), alignment = bounds[0], view.itemsize
         # An element is always read before its own result is written.
-        in_place = self.step.program.maps and (inputs[0].strides, inputs[0].itemsize) == (
-            view.strides,
-            alignment,
-        )
+        alike = inputs[0].strides == view.strides and inputs[0].itemsize == alignment
+        in_place = self.step.program.maps and alike
 
         def write(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], out: Any) -> Any:
             kind.before_writing(out, "out")
@@ -223,9 +223,9 @@ class Prepared:
             ]
             others = [allocate(x) for allocate in self.allocators[1:]]
             if True in overlaps[in_place and sources[0] == target :]:
-                result = self.allocators[0](x)
+                result = np.empty_like(view_of(out))
                 self.fill(x, parameters, [view_of(each) for each in (result, *others)], scalars)
-                np.copyto(view_of(out), view_of(result), casting="unsafe")
+                np.copyto(view_of(out), result)
             elif launch and not target % alignment:
                 launch(*sources, target, *map(address, others), *scalars)
             else:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..calls import dispatch
-from ..calls.arrays import plain
+from ..calls.arrays import dtype_of, plain
 from ..calls.forms import Form, bind
 from ..calls.prepared import step_for
+from ..dtypes import FLOATS
 from ..losses import cross_entropy
 from ..maths.declare import Role
 from ..planning.pieces import dense_strides, memory_order
@@ -103,16 +104,20 @@ def _save(
     results: Sequence[Tensor],
 ) -> None:
     ctx.call, ctx.count = (op, form, tuple(scalars)), len(inputs)
-    # Keeping no more than PyTorch's own op does leaves the same in-place updates legal.
     ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
     ctx.set_materialize_grads(False)
+    # Whatever is saved may no longer be changed in place, so save only what backward reads.
     if op.endswith("_saving"):
         ctx.mark_non_differentiable(*results[1:])
         inputs, results = (*inputs[:2], *[None] * (len(inputs) - 2)), (None, *results[1:])
-    elif op in ("softmax", "log_softmax", "sum", "mean"):
-        inputs, results = (None,), results if "softmax" in op else ()
-    elif op.endswith(_LOSS) or op in ("affine_channel", "batch_norm") or op.startswith("normalize"):
+    elif op in ("softmax", "log_softmax"):
+        inputs = (None,)
+    else:
         results = ()
+        if op in ("sum", "mean"):
+            inputs = (None,)
+        elif op == "batch_norm":  # A training call may move the running statistics meanwhile.
+            inputs = (*inputs[:3], *(each.clone() for each in inputs[3:]))
     ctx.save_for_backward(*inputs, *results)
 
 
@@ -173,6 +178,11 @@ class _Eager(torch.autograd.Function):
         return None, None, None, *_backward(ctx, upstream, ctx.needs_input_grad[3:], through)
 
 
+def _as_tensor(parameter: Any) -> Tensor:
+    array = plain(parameter, "a parameter")
+    return torch.from_numpy(array.astype("float64" if dtype_of(array) in FLOATS else "int64"))
+
+
 def _is_real(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and not (_is_compiling() or _is_tracing())
 
@@ -182,16 +192,17 @@ def run(
 ) -> Any:
     """`dispatch.run`, for tensors that may need gradients or be traced."""
     parameters = [
-        each
-        if each is None or isinstance(each, Tensor)
-        else torch.tensor(plain(each, "a parameter"))
+        each if each is None or isinstance(each, Tensor) else _as_tensor(each)
         for each in parameters
     ]
     shown = None
     differentiable = torch.is_grad_enabled() and (
         x.requires_grad or any(each is not None and each.requires_grad for each in parameters)
     )
-    if differentiable and op in SAVING:
+    if differentiable and not x.is_floating_point():
+        x = x.double()  # The backward kernels read x and its gradient in one dtype.
+    # A trace must come out the same with and without gradients.
+    if op in SAVING and (differentiable or _is_tracing()):
         op, shown = f"{op}_saving", SAVING[op]
     if not _is_real(x):
         name, axis, option, _ = form

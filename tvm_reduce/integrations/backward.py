@@ -41,7 +41,7 @@ def _cross_entropy(call: Call, grad: Tensor) -> Sequence[Any]:
     x, target = call.inputs
     grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
     if call.op.startswith("mean"):
-        grad = grad / (target != int(call.scalars[0])).sum()
+        grad = grad / (target.long() != int(call.scalars[0])).sum()
     return [
         call.run(
             "cross_entropy_backward",

@@ -50,16 +50,7 @@ class _Slopes:
         elif name in ("max", "min"):
             slope = self.share_of_ties(x, self.reduced(op, x.detach()) if x.numel() else x)
         elif name in ("var", "std", "var_sum"):
-            # Twice, as the mean is rounded and x may be far from zero.
-            deviation = x - self.reduced("nan" * skips + "mean", x)
-            deviation = deviation - self.reduced("nan" * skips + "mean", deviation)
-            deviation = torch.where(x.isnan(), 0, deviation) if skips else deviation
-            freedom = x.new_ones(()) * (1 if name == "var_sum" else size - self.call.scalars[0])
-            slope = (
-                _ratio(deviation, self.reduced(op, x, *self.call.scalars)) / freedom
-                if name == "std"
-                else 2 * deviation / freedom
-            )
+            slope = self.of_spread(op, size)
         elif name == "logsumexp":
             masked = self.reduced("max", x.detach()) == -math.inf if x.numel() else x == 0
             weights = self.call.run(
@@ -71,6 +62,16 @@ class _Slopes:
         else:
             slope = self.of_norm(op, self.call.scalars[0])
         return torch.where(x.isnan(), 0, slope) if skips else slope
+
+    def of_spread(self, op: str, size: Any) -> Tensor:
+        skips, half = op.startswith("nan"), self.x / 2  # Halved, no deviation overflows.
+        for _ in range(2):  # Twice, as the mean is rounded and x may be far from zero.
+            half = half - self.reduced("nan" * skips + "mean", half)
+        half = torch.where(self.x.isnan(), 0, half) if skips else half
+        freedom = half.new_ones(()) * (1 if op == "var_sum" else size - self.call.scalars[0])
+        if op.endswith("std"):
+            return _ratio(half, self.reduced(op, self.x, *self.call.scalars)) / freedom * 2
+        return half / freedom * 4
 
     def share_of_ties(self, x: Tensor, extreme: Tensor) -> Tensor:
         tied = (x == extreme) | (x.isnan() & extreme.isnan())
@@ -94,13 +95,17 @@ class _Slopes:
         x = self.x
         if p == 0 or not x.numel():
             return torch.zeros_like(x)
+        if p == 1:
+            return x.sign()
         norm = self.reduced(op, x, p)
         if math.isinf(p):
             return x.sign() * self.share_of_ties(x.abs(), norm)
-        ratio = _ratio(x, norm)
-        return (
-            ratio if p == 2 else ratio.sign() * torch.where(ratio == 0, 1, ratio).abs() ** (p - 1)
-        )
+        # The kernel gives x / norm even where the norm itself overflows.
+        ratio = self.reduced(op.replace("norm", "normalize"), x, p, math.ulp(0))
+        ratio = torch.where(norm == 0, 0, ratio)
+        if p == 2:
+            return ratio
+        return ratio.sign() * torch.where(ratio == 0, 1, ratio).abs() ** (p - 1)
 
 
 def _normalize(slopes: _Slopes, grad: Tensor) -> Sequence[Any]:
@@ -108,7 +113,9 @@ def _normalize(slopes: _Slopes, grad: Tensor) -> Sequence[Any]:
     norm = slopes.reduced(op, slopes.x, p)
     divisor = norm.clamp(min=eps)
     along = slopes.reduced("sum", grad * (slopes.x / divisor)) * (norm >= eps)
-    return [(grad - along * slopes.of_norm(op, p)) / divisor]
+    found = (grad - along * slopes.of_norm(op, p)) / divisor
+    largest = torch.finfo(slopes.call.dtype).max  # At a zero norm, 1 / eps may not fit.
+    return [torch.where(norm < eps, found.clamp(-largest, largest), found)]
 
 
 def _per_channel(slopes: _Slopes, grad: Tensor) -> Sequence[Any]:

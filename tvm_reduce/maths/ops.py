@@ -76,6 +76,11 @@ def batch_norm_stats(state: Moments) -> tuple[Value, Value]:
     return state.mean(), state.m2 * state.unit * state.unit
 
 
+def _floor(eps: Value, like: Value) -> Value:
+    """What is left of a positive eps that underflows."""
+    return where(eps > 0, like.like(float(np.finfo(like.dtype).tiny)), 0)
+
+
 def _declare_norm(order: str, norm: Norm) -> None:
     @op(norm.statistic, name=f"norm_{order}")
     def vector_norm(state: Any, x: Element, p: Scalar) -> Value:
@@ -90,7 +95,8 @@ def _declare_norm(order: str, norm: Norm) -> None:
         if root.dtype != x.dtype:  # Bring the pair into the range of x's own type.
             scale = reciprocal_of_power(power_of_two_below(x.like(unit * root)))
             root = root * unit * scale
-        return x * scale * (1 / (root.like(eps) * scale).at_least(root))
+        floor = _floor(eps, x).at_least(x.like(eps) * scale)
+        return x * scale * (1 / root.like(floor).at_least(root))
 
 
 for _order, _norm in NORMS.items():
@@ -112,32 +118,34 @@ def softmax(state: Exponentials, x: Element) -> Value:
     return exp(real(x) - state.top) * (1 / state.total)
 
 
-def _loss(state: Target, target: Value, ignore_index: Value, ignored: Value | float) -> Value:
+def _loss(
+    state: Target, target: Value, ignore_index: Value, ignored: Value | float, share: float
+) -> Value:
     """A loss is never negative, so -1 can mark a target that is out of range."""
-    loss = (state.top - state.picked) + log1p(state.rest)
+    loss = (state.top * share - state.picked * share) + log1p(state.rest) * share
     loss = where((target < 0) | ~(target < SIZE), -1, loss)
     return where(target.equals(ignore_index), ignored, loss)
 
 
 @op(TARGET)
 def cross_entropy(state: Target, target: IndexPerOutput, ignore_index: Integer) -> Value:
-    return _loss(state, target, ignore_index, 0)
+    return _loss(state, target, ignore_index, 0, 1)
 
 
 @op(TARGET, wide=True)
 def marked_losses(state: Target, target: IndexPerOutput, ignore_index: Integer) -> Value:
-    """The input of a `Tally`: -0 marks the targets that are ignored."""
-    return _loss(state, target, ignore_index, negative_zero(state.top))
+    """The input of a `Tally`: halved, so that none overflows, and -0 where ignored."""
+    return _loss(state, target, ignore_index, negative_zero(state.top), 0.5)
 
 
 @op(TALLY)
 def total_loss(state: Tally) -> Value:
-    return where(state.invalid > 0, -1, state.total * state.unit)
+    return where(state.invalid > 0, -1, state.total * state.unit * 2)
 
 
 @op(TALLY)
 def mean_loss(state: Tally) -> Value:
-    return where(state.invalid > 0, -1, state.total / state.used * state.unit)
+    return where(state.invalid > 0, -1, state.total / state.used * state.unit * 2)
 
 
 def inverse_spread(variance: Value, unit: Value, eps: Value) -> Value:
@@ -145,7 +153,7 @@ def inverse_spread(variance: Value, unit: Value, eps: Value) -> Value:
     root_eps = variance.like(sqrt(eps)) * reciprocal_of_power(unit)
     spread = variance + root_eps * root_eps
     # eps still counts where its scaled square underflows, and is all that does where it overflows.
-    floor = where(eps > 0, variance.like(float(np.finfo(variance.dtype).tiny)), 0)
+    floor = _floor(eps, variance)
     return 1 / where(
         spread.equals(math.inf) & (variance < math.inf), root_eps, sqrt(floor.at_least(spread))
     )
