@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -82,6 +83,7 @@ def slow_block(block_id):
     return np.arange(500_000.0) + 500_000 * block_id[0]
 
 
+@mock.patch.dict(os.environ)  # Dask sets thread limits there.
 def test_a_cluster_survives_the_loss_of_a_worker():
     options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": "1GB"}
     with (

@@ -127,6 +127,16 @@ def test_many_threads_on_an_empty_store(python, store):
     assert python(code, TVM_REDUCE_CACHE=store).split() == [f"{50.0 * n}" for n in range(1, 9)]
 
 
+def test_a_call_while_another_thread_is_importing_pytorch(python):
+    code = """
+        import sys, types
+        tr.sum([1.0])
+        sys.modules["torch"] = types.ModuleType("torch")
+        print(tr.sum([1.0, 2.0]))
+    """
+    assert python(code) == "3.0"
+
+
 def test_a_forked_child_can_call_and_build(python, store):
     code = """
 import os

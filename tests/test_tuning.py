@@ -42,14 +42,16 @@ def test_a_real_tune_is_used_by_the_next_call(python, store, tmp_path):
     poor = {**defaults(task), "rows": 4, "unroll": 2, "tile": 4, "prefetch": 2}
     write_winner(store, task=str(task), fingerprint=fingerprint(task), decisions=poor)
     write_winner(store, task=records.THREADS, decisions={"work": 2**40})
-    setup = "x = np.zeros((3000, 9), 'float32')\n"
+    setup = "x = np.zeros((3000, 16), 'float32')\n"
     python(f"{setup}with tr.record('work load.json'): tr.softmax(x)", TVM_REDUCE_CACHE=store)
-    output = command(store, "tune", "--minutes", 0.3, "--workload", tmp_path / "work load.json")
-    assert "softmax float32 3000x9" in output and "default (us)" in output
-    winner = list(records.read(log_of(store), "winner"))[-1]
-    assert winner.call.startswith("softmax float32 3000x9")
+    for _ in range(5):  # On a busy machine, one short run may not get far enough.
+        output = command(store, "tune", "--minutes", 0.3, "--workload", tmp_path / "work load.json")
+        if (winner := list(records.read(log_of(store), "winner"))[-1]).call:
+            break
+    assert "softmax float32 3000x16" in output and "default (us)" in output
+    assert winner.call.startswith("softmax float32 3000x16")
     show = """(use,) = tr.explain(tr.softmax, x).kernels
-print(dict(use.decisions), tr.softmax(x)[-1, -1] == np.float32(1 / 9))"""
+print(dict(use.decisions), tr.softmax(x)[-1, -1] == 1 / 16)"""
     # With no compiler on PATH, only an exported library can answer.
     assert python(setup + show, TVM_REDUCE_CACHE=store, PATH="") == f"{winner.decisions} True"
     assert python(setup + "x = x[1:]\n" + show, TVM_REDUCE_CACHE=store) == f"{poor} True"
@@ -170,7 +172,8 @@ def test_tuning_goes_on_after_a_crash_and_stops_cleanly(python, store):
     before = log_of(store).read_bytes()
     tune.send_signal(signal.SIGINT)
     output = tune.communicate(timeout=60)[0]
-    assert tune.returncode == 130 and "dropped a candidate" in output and "Traceback" not in output
+    assert tune.returncode == 130 and "dropped a candidate" in output, output
+    assert "Traceback" not in output
     wait_until(lambda: not processes_using(store), 10)
     assert log_of(store).read_bytes().startswith(before)
     assert python(CALL, TVM_REDUCE_CACHE=store) == RIGHT

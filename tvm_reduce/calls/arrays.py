@@ -49,9 +49,13 @@ NUMPY = Kind(
 KINDS: dict[type, Kind] = {np.ndarray: NUMPY}
 
 
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing `module`, which another thread may be halfway through importing."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return _is_instance(value, "torch", "Tensor")
 
 
 def is_recorded(array: Any) -> bool:
@@ -64,8 +68,7 @@ def is_recorded(array: Any) -> bool:
 
 
 def is_lazy(value: Any) -> bool:
-    dask = sys.modules.get("dask.array")
-    return dask is not None and isinstance(value, dask.Array)
+    return _is_instance(value, "dask.array", "Array")
 
 
 def _is_elsewhere(value: Any) -> bool:
@@ -81,7 +84,7 @@ def plain(value: Any, name: str) -> Any:
         value = plain_tensor(value, name)
     elif is_lazy(value):
         raise TypeError(f"{name} is a Dask array, which this call would have to compute whole")
-    elif "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+    elif _is_instance(value, "numpy.ma", "MaskedArray"):
         raise TypeError(f"{name} is a masked array; use filled(nan) and a nan* function instead")
     elif _is_elsewhere(value):
         raise ValueError(f"{name} is not in CPU memory")

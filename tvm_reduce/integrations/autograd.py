@@ -202,7 +202,7 @@ def run(
     if differentiable and not x.is_floating_point():
         x = x.double()  # The backward kernels read x and its gradient in one dtype.
     # A trace must come out the same with and without gradients.
-    if op in SAVING and (differentiable or _is_tracing()):
+    if op in SAVING and (differentiable or torch.jit.is_tracing()):
         op, shown = f"{op}_saving", SAVING[op]
     if not _is_real(x):
         name, axis, option, _ = form

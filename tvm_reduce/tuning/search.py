@@ -6,9 +6,11 @@ kernel is generated from them.
 """
 
 import logging
+import signal
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,19 @@ logging.getLogger("tvm").setLevel(logging.ERROR)
 _TARGET = tvm.target.Target({"kind": "llvm", "num-cores": 1})
 
 
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C: raised in a callback from TVM or XGBoost, it is lost or garbled."""
+    received: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if received:
+        signal.raise_signal(signal.SIGINT)
+
+
 def _decisions(sch: s_tir.Schedule) -> dict[str, int]:
     return {str(name): int(value) for name, value in sch.mod["main"].body.block.annotations.items()}
 
@@ -38,6 +53,7 @@ class _Features(ms.feature_extractor.PyFeatureExtractor):
 
 
 class Search:
+    @_uninterrupted()
     def __init__(self, space: Space, seed: int) -> None:
         self._space = space
         source = te.placeholder((1,), "float32")
@@ -77,6 +93,7 @@ class Search:
             odds = [1 / len(candidates)] * len(candidates)
             sch.annotate(root, name, sch.sample_categorical(candidates, odds, decision))
 
+    @_uninterrupted()
     def propose(self, count: int) -> list[Decisions]:
         """The candidates that the cost model likes best, and some at random."""
         self._context.pre_tuning(count, count, database=self._database, cost_model=self._model)
@@ -84,6 +101,7 @@ class Search:
         self._context.post_tuning()
         return [_decisions(each.sch) for each in candidates]
 
+    @_uninterrupted()
     def learn(self, measured: Sequence[tuple[Decisions, float | None]]) -> None:
         """Train on these seconds. None, for a candidate that failed, counts as very slow."""
         candidates, results = [], []
