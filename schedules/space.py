@@ -81,15 +81,19 @@ _SPACES: dict[str, Space] = {
 
 PATTERN_NAMES = ("short_rows", "medium_rows", "rows", "long_rows", "columns", "narrow_columns")
 SIZES = ("cache", "memory")
+ANY_SIZE = ("short_rows", "narrow_columns")
+"""Patterns that gain nothing from separate decisions for size "memory"."""
 
 
 def space(task: Task) -> Space:
     choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
     program = trace(FAMILIES[task.family], "float32")
     choices["stream"] = (1, 0) if program.maps and task.size == "memory" else (0,)
-    if task.size == "memory":
-        down = task.pattern.endswith("columns")
-        choices["prefetch"] = (FAR, NEAR, NONE) if down else (NEAR, FAR, NONE)
+    if task.pattern.endswith("columns"):
+        # Tuning sees warm data, but the hardware cannot follow columns that are not in cache.
+        choices["prefetch"] = (FAR, NEAR) if task.size == "memory" else (NEAR, FAR)
+    elif task.size == "memory":
+        choices["prefetch"] = (NEAR, FAR, NONE)
     idle = ["unroll", "claim"] * (not program.maps) + ["rows", "vectors"] * (not program.passes)
     return choices | {name: choices[name][:1] for name in idle}
 

@@ -75,7 +75,7 @@ def _variants(step: Step) -> Iterator[Kernel]:
                 Kernel(*step, pattern, length=n, spread=spreads[-1]) for n in _USUAL_SHORT_ROWS
             )
         else:
-            sizes = dict.fromkeys(step.size_class(size) for size in SIZES)
+            sizes = dict.fromkeys(step.size_class(size, pattern) for size in SIZES)
             yield from (
                 Kernel(*step, pattern, size, spread=spread) for size in sizes for spread in spreads
             )

@@ -11,7 +11,7 @@ from ..dtypes import ITEMSIZE
 from ..kernel import OUTER_AXES, POSITION, Decisions, Geometry, Kernel, Task
 from ..maths.declare import OPS, Role
 from ..maths.program import Program, trace
-from ..schedules.space import PATTERN_NAMES, lanes_of
+from ..schedules.space import ANY_SIZE, PATTERN_NAMES, lanes_of
 from .boxes import SCRATCH, Box, Cut, Start
 from .cuts import Sizing
 from .frames import Frame, Indirect, fit, named, round_up
@@ -54,11 +54,15 @@ class Step(NamedTuple):
         """The patterns worth a kernel of their own. Others stand in for the rest."""
         if self.is_minor:
             return ("rows", "long_rows", "columns")
-        is_state = OPS[self.op].statistic and self.partial == self
-        return PATTERN_NAMES[self.stage == "apply" or bool(is_state) or OPS[self.op].for_training :]
+        unused = {"short_rows"} if OPS[self.op].for_training else set()
+        if self.stage == "apply":
+            unused = {"short_rows", "medium_rows", "narrow_columns"}
+        elif OPS[self.op].statistic and self.partial == self:
+            unused = {"short_rows", "medium_rows"}
+        return tuple(name for name in PATTERN_NAMES if name not in unused)
 
-    def size_class(self, of_call: str) -> str:
-        return "cache" if self.is_minor else of_call
+    def size_class(self, of_call: str, pattern: str) -> str:
+        return "cache" if self.is_minor or pattern in ANY_SIZE else of_call
 
 
 @dataclass
@@ -104,7 +108,7 @@ class Planner:
 
     def _kernel(self, step: Step, frame: Frame) -> Kernel:
         short = frame.pattern == "short_rows"
-        size = "cache" if short else step.size_class(self.size_class)
+        size = step.size_class(self.size_class, frame.pattern)
         return Kernel(*step, frame.pattern, size, frame.length.size * short, frame.spread)
 
     def _sizing(self, step: Step, box: Box) -> Sizing:

@@ -15,7 +15,7 @@ from ..kernel import Task
 from ..maths.declare import Role
 from ..planning.pieces import Array
 from ..planning.plans import Plan
-from ..schedules.space import FAMILIES, SIZES
+from ..schedules.space import ANY_SIZE, FAMILIES, SIZES
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ _RELATIVES = {
 def general_tasks() -> Iterator[Task]:
     """The most used first, which is where a short run starts."""
     for size, pattern, family in itertools.product(SIZES, _LENGTHS, FAMILIES):
-        if (pattern, size) != ("short_rows", "memory"):
+        if size == "cache" or pattern not in ANY_SIZE:
             yield Task(family, pattern, size)
 
 
