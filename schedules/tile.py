@@ -27,7 +27,7 @@ from ..maths.program import Pass
 from ..maths.values import Level, Value, const, walk, where
 from .grid import Grid, ceil_div
 from .runs import Run, store_run, stream_run, stride_over
-from .space import FAR, MOST_ROWS, NEAR, lanes_of
+from .space import FAR, MOST_ROWS, NEAR, NONE, lanes_of
 
 ALWAYS = tirx.const(True, "bool")
 
@@ -235,9 +235,12 @@ class Tile(Grid):
         sweeps: Sequence[Pass | None] = self.program.sweeps or (None,)
         # With one pass and a map, it is the map that leaves the input's stream idle.
         busy = None if self.program.maps and len(sweeps) == 1 else sweeps[-1]
+        # Columns that are read again may have left the cache, and the hardware cannot follow them.
+        again = self.across_outputs and sweep is not None and sweep.when is not None
+        chosen = again or sweep is {NEAR: sweeps[0], FAR: busy}.get(choice, ())
         prefetches = []
         for name, role, _ in self.program.inputs:
-            if role is Role.ELEMENT and sweep is {NEAR: sweeps[0], FAR: busy}.get(choice, ()):
+            if role is Role.ELEMENT and chosen and choice != NONE:
                 prefetches.append(Prefetch(name, self.geometry.ahead, 3 if choice == NEAR else 2))
         if self.decisions["claim"] and not self.decisions["stream"] and sweep is sweeps[-1]:
             ahead = 0 if sweep else self.geometry.ahead

@@ -29,7 +29,7 @@ def main() -> None:
         rows = []
         x = (
             da.random.default_rng(0)
-            .standard_normal((100_000, 1000), "float32", chunks=(12_500, 1000))
+            .standard_normal((100_000, 1000), dtype="float32", chunks=(12_500, 1000))
             .persist()
         )
         wait(x)

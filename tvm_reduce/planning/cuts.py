@@ -21,6 +21,7 @@ SECOND_PASS_BYTES = 512 << 10
 STRIP = 256
 """The columns that are read twice together."""
 PART_BYTES = 1 << 20
+"""Small enough that a conditional pass finds the part in cache."""
 SMALLEST_PART_BYTES = 8 << 10
 FLOAT64_BLOCKS = 256
 """float64 has no wider type to carry its sums, so only this many blocks are added in a row."""
@@ -147,9 +148,7 @@ class Sizing(NamedTuple):
         if not (starved or overflows or inexact or fold > 1):
             return (lifted, None) if lifted else None
 
-        limit = (
-            SECOND_PASS_BYTES // 4 if self.rereads else PART_BYTES * (8 if frame.is_columns else 1)
-        )
+        limit = SECOND_PASS_BYTES // 4 if self.rereads else PART_BYTES
         parts = max(-(-unit_bytes // limit), -(-2 * CORES // units) if self.parallel else 1)
         parts = min(
             round_up(parts, CORES if self.parallel else 1), unit_bytes // SMALLEST_PART_BYTES
