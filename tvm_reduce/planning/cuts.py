@@ -77,7 +77,7 @@ class Sizing(NamedTuple):
         if frame.is_columns:
             if self.decisions["prefetch"] == FAR and self.rereads:
                 return self.tile() if self.tile() < frame.kept.size else row * frame.length.size
-            if self.decisions["prefetch"] == FAR or frame.kept.size < near:
+            if self.decisions["prefetch"] == FAR or frame.kept.size <= TILE_CAPACITY:
                 return row * self.decisions["block"]
             return near // 4
         if self.decisions["prefetch"] == FAR and frame.kept.size > 1:
