@@ -23,6 +23,7 @@ def _listen(requests: "queue.Queue[Any]") -> None:
 def serve() -> None:
     # tvm_ffi would spend seconds importing PyTorch.
     sys.modules["torch"] = None  # type: ignore[assignment]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # With nobody left to answer, end quietly.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     requests: queue.Queue[Any] = queue.Queue()
