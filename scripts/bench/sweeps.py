@@ -56,9 +56,6 @@ def length_profile(op: str, axis: int) -> list[float]:
 
 
 def cliffs() -> Iterator[Row]:
-    _seconds(
-        "var", _matrix(1000), 1, budget=1.5
-    )  # A new thread may start out on its parent's core.
     for op in OPS:
         for axis, swept in ((1, "reduced length"), (0, "channel count")):
             times = length_profile(op, axis)
