@@ -27,7 +27,7 @@ class Columns(Tile):
         if sweep.sample:
             self.sampled = let("sampled", tirx.min(self.length, SAMPLED_ROWS))
             step = let("step", tirx.truncdiv(self.length, self.sampled))
-            self._fold_block(sweep, index(0), index(0), self.sampled, step, ALWAYS, ALWAYS)
+            self.fold_block(sweep, index(0), index(0), self.sampled, step, ALWAYS, ALWAYS)
             return
         only = let("only", tirx.all(self.planes < 2, self.length <= height))
         with (
@@ -35,9 +35,9 @@ class Columns(Tile):
             self.nest.loop("block", ceil_div(self.length, height)) as block,
         ):
             rows = let("rows", tirx.min(height, self.length - block * height))
-            self._fold_block(sweep, plane, block * height, rows, 1, plane + block < 1, only)
+            self.fold_block(sweep, plane, block * height, rows, 1, plane + block < 1, only)
 
-    def _fold_block(
+    def fold_block(
         self, sweep: Pass, plane: Expr, top: Expr, rows: Expr, step: Expr, first: Expr, only: Expr
     ) -> None:
         width, ways = self.lanes * self.decisions["vectors"], self.decisions["rows"]
@@ -47,7 +47,7 @@ class Columns(Tile):
         def folded(lane: Expr) -> Expr:
             at = Place(start, plane, top + row.var * step, lane)
             return self.reduce(
-                sweep, [self.express(fold.args[0], at) for fold in sweep.folds], [row]
+                sweep, [self.term(fold, at) for fold in sweep.folds], [row]
             )
 
         sch = schedule_of(te.compute((index(width),), folded, "fold"))
@@ -56,6 +56,8 @@ class Columns(Tile):
         lane_loop, row_loop, way_loop = sch.get_loops(partial)
         sch.reorder(row_loop, way_loop, lane_loop)
         sch.unroll(way_loop)
+        if self.kernel.length:
+            sch.unroll(row_loop)
         vectorize(sch, lane_loop, self.lanes)
         sch.decompose_reduction(partial, row_loop)
         homes = [self.nest.registers("partial", dtype, ways * width) for _, dtype in types]

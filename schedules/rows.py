@@ -43,14 +43,17 @@ class Rows(Tile):
         width = self.lanes * (1 if sweep.sample else self.decisions["vectors"])
         single = self._sample() if sweep.sample else self._single_block(width)
         with self.nest.loop("group", ceil_div(self.outputs, rows)) as group:
-            # A last, short group steps back over rows that are done, perhaps into the last tile.
-            first_row = self.nest.let("first_row", tirx.min(group * rows, self.outputs - rows))
+            first_row = self.nest.let("first_row", group * rows)
             with self._holding([fold.args[0] for fold in sweep.folds], first_row, rows):
                 for block, first, only in (
                     [(single, ALWAYS, ALWAYS)] if single else self._blocks(width)
                 ):
                     results = self._fold_block(sweep, first_row, width, block)
                     self.accumulate(sweep, results, span(first_row, rows), first, only)
+
+    def _row(self, number: Expr) -> Expr:
+        """A last, short group repeats its last row."""
+        return tirx.min(number, self.outputs - 1)
 
     @contextmanager
     def _holding(self, terms: list[Value], first_row: Expr, rows: int) -> Iterator[None]:
@@ -59,7 +62,7 @@ class Rows(Tile):
             self.held[value] = own = self.nest.registers("held", value.dtype, rows)
             for row in range(rows):
                 self.nest.add(
-                    tirx.BufferStore(own, self.stored[value][first_row + row], [index(row)])
+                    tirx.BufferStore(own, self.stored[value][self._row(first_row + row)], [index(row)])
                 )
         yield
         self.held.clear()
@@ -113,7 +116,7 @@ class Rows(Tile):
 
         def folded(row: Expr) -> Expr:
             at = Place(
-                first_row + row,
+                self._row(first_row + row),
                 block.plane + plane.var * block.plane_step,
                 block.position + step.var * block.vector_step,
                 lane.var,
@@ -122,7 +125,7 @@ class Rows(Tile):
             terms = [
                 tirx.Select(
                     lane.var.astype("int32") < valid,
-                    self.express(fold.args[0], at),
+                    self.term(fold, at),
                     neutral(*typed),
                 )
                 for fold, typed in zip(sweep.folds, types)

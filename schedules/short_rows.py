@@ -1,83 +1,137 @@
 """Short rows: too short to fill a vector, so they are vectorised across rows.
 
-The tile is transposed into a buffer on the stack, with the row length compiled into the
-shuffles. From there on it is a panel of columns.
+One vector's worth of rows at a time is transposed, with the row length compiled into the
+shuffles. From there on it is a panel of columns that never leaves the registers.
 """
+
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from ..compiler.expressions import Expr
-from ..compiler.nest import Buffer, cursor
+from ..compiler.expressions import Expr, index
+from ..compiler.memory import Prefetch
+from ..compiler.nest import CACHE_LINE, Buffer, address_of
 from ..compiler.stages import elementwise, shuffle, span
-from ..dtypes import stored_as
+from ..dtypes import ITEMSIZE, stored_as
+from ..kernel import KEPT, POSITION
 from ..maths.declare import Role
+from ..maths.program import Pass
 from ..maths.values import Value
 from .columns import Columns
-from .runs import stride_over
-from .space import SHORT_CAPACITY
-from .tile import Place
+from .grid import ceil_div
+from .tile import ALWAYS, Place
 
 
 class ShortRows(Columns):
     has_planes = False
-    capacity = SHORT_CAPACITY
 
     def run(self) -> None:
-        self.transposed: dict[str, Buffer] = {}
-        for name, role, dtype in self.program.inputs:
-            if role is Role.ELEMENT:
-                size = self.kernel.length * self.capacity
-                self.transposed[name] = self.nest.stack_array(name, stored_as(dtype), size)
-                self._transpose_in(name)
-        super().run()
+        self.kept = None
+        with self.nest.loop("group", ceil_div(self.outputs, self.lanes)) as group:
+            self._narrow_to(self.nest.let("first", group * self.lanes))
+            self.transposed = {
+                name: self._read(name, stored_as(dtype))
+                for name, role, dtype in self.program.inputs
+                if role is Role.ELEMENT
+            }
+            super().run()
+
+    def _narrow_to(self, first: Expr) -> None:
+        """Make the rows from `first` on the whole tile."""
+        self.outputs = self.nest.let("outputs", tirx.min(self.lanes, self.outputs - first))
+        self.origin = self.nest.let("origin", self.origin + first * self.strides[POSITION][KEPT])
+        for name, role, dtype in self.program.arrays:
+            pitch = {Role.ELEMENT: self.kernel.length, Role.OUTPUT: 1, Role.PARAMETER: 0}[role]
+            start = address_of(self.memory.arrays[name], first * pitch)
+            self.memory.arrays[name] = self.nest.at_address(name, stored_as(dtype), start)
+
+    def tile_array(self, dtype: str) -> Buffer:
+        return self.nest.registers("per_output", dtype, self.lanes)
 
     def element(self, name: str, at: Place) -> Expr:
         if name not in self.transposed:
             return super().element(name, at)
-        return self.transposed[name][at.position * self.capacity + at.output + at.lane]
+        return self.transposed[name][at.position * self.lanes + at.output + at.lane]
 
-    def _part(self, start: Expr, valid: Expr | None, part: int) -> tuple[Expr, Expr | None]:
-        """The index and valid lanes of one of the vectors that hold a group of rows."""
-        length, skipped = self.kernel.length, part * self.lanes
-        return span(
-            start * length + skipped, self.lanes
-        ), None if valid is None else valid * length - skipped
+    def _whole_or_masked(self, step: Callable[[Expr | None], None]) -> None:
+        with self.nest.when(self.outputs < self.lanes):
+            step(self.outputs)
+        with self.nest.otherwise():
+            step(None)
 
-    def _transpose_in(self, name: str) -> None:
-        start, length, source = cursor(), self.kernel.length, self.memory.arrays[name]
+    def across(self, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
+        self.nest.add(tirx.Bind(start, index(0)))
+        step(self.outputs) if self.masks_are_free else self._whole_or_masked(step)
 
-        def group(valid: Expr | None) -> None:
-            parts = [
-                self.nest.hold("part", self.memory.load(source, *self._part(start, valid, part)))
-                for part in range(length)
-            ]
-            for position in range(length):
-                column = shuffle(parts, range(position, length * self.lanes, length))
-                at = span(start + position * self.capacity, self.lanes)
-                self.nest.add(tirx.BufferStore(self.transposed[name], column, [at]))
+    def fold(self, sweep: Pass) -> None:
+        self.sampled = self.length
+        self.fold_block(sweep, index(0), index(0), self.length, 1, ALWAYS, ALWAYS)
 
-        stride_over(self.nest, self.outputs, self.lanes, start, group)
+    def prefetch_in(self, sweep: Pass | None) -> list[Prefetch]:
+        return []
+
+    def _vectors(self, valid: Expr | None) -> list[tuple[Expr, Expr | None]]:
+        """The index and the valid lanes of each vector that holds a share of `valid` rows."""
+        length = self.kernel.length
+        return [
+            (span(start, self.lanes), None if valid is None else valid * length - start)
+            for start in range(0, length * self.lanes, self.lanes)
+        ]
+
+    def _read(self, name: str, dtype: str) -> Buffer:
+        size, source = self.kernel.length * self.lanes, self.memory.arrays[name]
+        panel, places = self.nest.registers(name, dtype, size), self._vectors(None)
+
+        def load(valid: Expr | None) -> None:
+            for at, left in self._vectors(valid):
+                self.nest.add(tirx.BufferStore(panel, self.memory.load(source, at, left), [at]))
+
+        for line in range(0, size, CACHE_LINE // ITEMSIZE[dtype]):
+            ahead = Prefetch(name, self.geometry.ahead, 3)
+            self.nest.add(tirx.Evaluate(self.memory.touch(ahead, index(line))))
+        self._whole_or_masked(load)
+        columns = self._unzipped([panel[at] for at, _ in places])
+        for column, (at, _) in zip(columns, places):
+            self.nest.add(tirx.BufferStore(panel, column, [at]))
+        return panel
+
+    def _picked(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> list[Expr]:
+        """These lanes of `vectors`, as vectors again."""
+        return [
+            self.nest.hold("picked", shuffle(vectors, lanes[start : start + self.lanes]))
+            for start in range(0, len(lanes), self.lanes)
+        ]
+
+    def _unzipped(self, rows: list[Expr]) -> list[Expr]:
+        """Columns from rows. Halving an even length first saves most of the shuffles."""
+        length, flat = len(rows), range(len(rows) * self.lanes)
+        if length % 2:
+            return [self._picked(rows, flat[position::length])[0] for position in range(length)]
+        even, odd = (self._unzipped(self._picked(rows, flat[side::2])) for side in (0, 1))
+        return [column for pair in zip(even, odd) for column in pair]
+
+    def _zipped(self, columns: list[Expr]) -> list[Expr]:
+        ways, size = len(columns), len(columns) * self.lanes
+        if ways % 2 == 0:
+            ways, columns = 2, [*self._zipped(columns[::2]), *self._zipped(columns[1::2])]
+        return self._picked(columns, [at % ways * (size // ways) + at // ways for at in range(size)])
 
     def map(self, name: str, value: Value) -> None:
-        start, length, lanes = cursor(), self.kernel.length, self.lanes
-        result = self.memory.arrays[name]
-        columns = self.nest.stack_array("columns", str(result.ty.dtype), length * self.capacity)
-        with self.nest.loop("position", length) as position:
-            stage = elementwise(
-                1,
-                lanes,
-                lambda lane: [self.express(value, Place(start, 0, position, lane))],
-                [(columns, position * self.capacity + start)],
+        length, lanes, result = self.kernel.length, self.lanes, self.memory.arrays[name]
+        panel = self.nest.registers("columns", str(result.ty.dtype), length * lanes)
+        with self.nest.loop("position", length, unrolled=True) as position:
+            self.nest.add(
+                elementwise(
+                    1,
+                    lanes,
+                    lambda lane: [self.express(value, Place(index(0), 0, position, lane))],
+                    [(panel, position * lanes)],
+                )
             )
-            self.across(lanes, start, lambda _: self.nest.add(stage))
+        rows = self._zipped([panel[at] for at, _ in self._vectors(None)])
 
-        def group(valid: Expr | None) -> None:
-            parts = [
-                columns[span(start + position * self.capacity, lanes)] for position in range(length)
-            ]
-            for part in range(length):
-                flat = range(part * lanes, (part + 1) * lanes)
-                rows = shuffle(parts, [at % length * lanes + at // length for at in flat])
-                self.nest.add(self.memory.store(result, rows, *self._part(start, valid, part)))
+        def store(valid: Expr | None) -> None:
+            for vector, place in zip(rows, self._vectors(valid)):
+                self.nest.add(self.memory.store(result, vector, *place))
 
-        stride_over(self.nest, self.outputs, lanes, start, group)
+        self._whole_or_masked(store)

@@ -14,7 +14,6 @@ CHAIN = 32
 """The most terms that one lane adds up before its sum moves to a wider type."""
 LONGEST_SHORT_ROW = 12
 MOST_ROWS = 16
-SHORT_CAPACITY = 256
 NONE, NEAR, FAR = range(3)
 
 FAMILIES = {
@@ -57,11 +56,12 @@ _SPACES: dict[str, Space] = {
     },
     "short_rows": {
         "rows": (1,),
-        "vectors": (1, 2),
+        "vectors": (1,),
         "block": (CHAIN,),
-        "tile": (8, 2, 4),
-        "prefetch": (NONE,),
-        "distance": (0,),
+        "tile": (32, 16, 64),
+        "claim": (0,),
+        "prefetch": (NEAR,),
+        "distance": (2048, 1024, 4096),
     },
     "columns": {
         "rows": (1, 2),

@@ -5,15 +5,18 @@ whatever is needed once per output is computed for the whole tile, vectorised ac
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from tvm import tirx
 
-from ..compiler.expressions import Expr, combine, express, index, reducer
+from ..compiler.expressions import Expr, anywhere, combine, copied_to, express, index, reducer
 from ..compiler.memory import Prefetch, lane_mask
 from ..compiler.nest import Buffer, cursor
-from ..compiler.stages import elementwise, merge_lanes, span
+from ..compiler.stages import elementwise, span
 from ..cpu import Cpu
 from ..kernel import (
     KEPT,
@@ -23,11 +26,11 @@ from ..kernel import (
     Kernel,
 )
 from ..maths.declare import Role
-from ..maths.program import Pass
+from ..maths.program import Pass, Program
 from ..maths.values import Level, Value, const, walk, where
 from .grid import Grid, ceil_div
 from .runs import Run, store_run, stream_run, stride_over
-from .space import FAR, MOST_ROWS, NEAR, NONE, lanes_of
+from .space import FAR, NEAR, NONE, lanes_of
 
 ALWAYS = tirx.const(True, "bool")
 
@@ -49,7 +52,6 @@ def fold_types(sweep: Pass) -> tuple[tuple[str, str], ...]:
 class Tile(Grid):
     across_outputs: bool
     """Whether a vector's lanes hold different outputs, rather than parts of one."""
-    capacity = TILE_CAPACITY
 
     def __init__(self, kernel: Kernel, decisions: Decisions, cpu: Cpu) -> None:
         super().__init__(kernel)
@@ -59,6 +61,8 @@ class Tile(Grid):
         self.stored: dict[Value, Buffer] = {}
         self.held: dict[Value, Buffer] = {}
         self.sampled: Expr = None
+        self.kept = None if decisions["stream"] else self.program.kept
+        self.result = next(iter(self.program.results)).name
 
     @abstractmethod
     def fold(self, sweep: Pass) -> None:
@@ -69,29 +73,55 @@ class Tile(Grid):
         """Write `value` for every element of the tile."""
 
     def run(self) -> None:
+        usual, doubts = self.program.usual
         for sweep in self.program.passes:
-            self.stored |= {fold: self.tile_array(fold.dtype) for fold in sweep.folds}
-            self.carries = {
-                fold: self.tile_array("float64")
-                for fold in sweep.folds
-                if (fold.detail, fold.dtype) == (("add", False), "float32")
-            }
             if sweep.when is None:
-                self._prepare(fold.args[0] for fold in sweep.folds)
-                self.fold(sweep)
-                continue
-            before = dict(self.stored)
-            with self.nest.when(self._anywhere(sweep.when)):
-                self._prepare(fold.args[0] for fold in sweep.folds)
-                self.fold(sweep)
-            self.stored = before
-        results = self.program.results.items()
+                self._run_pass(sweep)
+        if not doubts:
+            self._finish(usual)
+            return
+        with self._branch(self.nest.when(self._anywhere(reduce(or_, doubts)))):
+            for sweep in self.program.passes:
+                if sweep.when is not None:
+                    self._run_if_needed(sweep, sweep.when)
+            self._finish(self.program)
+        with self._branch(self.nest.otherwise()):
+            self._finish(usual)
+
+    @contextmanager
+    def _branch(self, branch: AbstractContextManager[None]) -> Iterator[None]:
+        """What is stored inside is not known afterwards."""
+        before = dict(self.stored)
+        with branch:
+            yield
+        self.stored = before
+
+    def _make_room(self, sweep: Pass) -> None:
+        self.stored |= {fold: self.tile_array(fold.dtype) for fold in sweep.folds}
+        self.carries = {
+            fold: self.tile_array("float64")
+            for fold in sweep.folds
+            if (fold.detail, fold.dtype) == (("add", False), "float32")
+        }
+
+    def _run_pass(self, sweep: Pass) -> None:
+        self._make_room(sweep)
+        self._prepare(fold.args[0] for fold in sweep.folds)
+        self.fold(sweep)
+
+    def _run_if_needed(self, sweep: Pass, condition: Value) -> None:
+        self._make_room(sweep)
+        with self._branch(self.nest.when(self._anywhere(condition))):
+            self._prepare(fold.args[0] for fold in sweep.folds)
+            self.fold(sweep)
+        # A masked load from a page that was never written takes a microsecond, every time.
+        with self.nest.otherwise():
+            self._per_output([(const(0, fold.dtype), self.stored[fold]) for fold in sweep.folds])
+
+    def _finish(self, program: Program) -> None:
+        results = program.results.items()
         self._per_output(
-            {
-                value: self.memory.arrays[name]
-                for (name, role, _), value in results
-                if role is Role.OUTPUT
-            }
+            [(value, self.memory.arrays[name]) for (name, role, _), value in results if role is Role.OUTPUT]
         )
         for (name, role, _), value in results:
             if role is Role.ELEMENT:
@@ -99,7 +129,7 @@ class Tile(Grid):
                 self.map(name, value)
 
     def tile_array(self, dtype: str) -> Buffer:
-        return self.nest.stack_array("per_output", dtype, self.capacity, margin=MOST_ROWS)
+        return self.nest.stack_array("per_output", dtype, TILE_CAPACITY)
 
     def offset(self, name: str, at: Place) -> Expr:
         """Where `at`, less its lane, lies in an array."""
@@ -113,6 +143,10 @@ class Tile(Grid):
         spread = self.kernel.spread and self.roles[name] is Role.PARAMETER
         return self.memory.arrays[name][self.offset(name, at) + (0 if spread else at.lane)]
 
+    def term(self, fold: Value, at: Place) -> Expr:
+        term = self.express(fold.args[0], at)
+        return copied_to(self.element(self.result, at), term) if fold.args[0] is self.kept else term
+
     def express(self, root: Value, at: Place) -> Expr:
         per_output = root.level < Level.ELEMENT or self.across_outputs
         output = at.output + (at.lane if per_output else 0)
@@ -122,6 +156,8 @@ class Tile(Grid):
                 return self.held[value][at.held]
             if value in self.stored:
                 return self.stored[value][output]
+            if value is self.kept and value is not root:
+                return self.element(self.result, at)
             if value.op == "operand":
                 if value.level is Level.UNIFORM:
                     return self.scalars[value.detail]
@@ -148,17 +184,17 @@ class Tile(Grid):
         """Compute, once per output, what `terms` would otherwise compute once per element."""
         needed = [value for value in self.per_output_inputs(terms) if value not in self.stored]
         arrays = {value: self.tile_array(value.dtype) for value in needed}
-        self._per_output(arrays)
+        self._per_output(list(arrays.items()))
         self.stored |= arrays
 
-    def _per_output(self, targets: dict[Value, Buffer]) -> None:
+    def _per_output(self, targets: Sequence[tuple[Value, Buffer]]) -> None:
         if targets:
             start = cursor()
             stage = elementwise(
                 1,
                 self.lanes,
-                lambda lane: [self.express(value, Place(start, lane=lane)) for value in targets],
-                [(buffer, start) for buffer in targets.values()],
+                lambda lane: [self.express(value, Place(start, lane=lane)) for value, _ in targets],
+                [(buffer, start) for _, buffer in targets],
             )
             self.across(
                 self.lanes, start, lambda valid: self.nest.add(self.memory.access(stage, valid))
@@ -166,33 +202,22 @@ class Tile(Grid):
 
     def _anywhere(self, condition: Value) -> Expr:
         """Whether `condition` holds for any output of the tile."""
-        flag = where(condition, const(1, f"int{min(64, 512 // self.lanes)}"), 0)
-        lanes, start = self.lanes, cursor()
-        seen, fresh = (self.nest.registers("flags", flag.dtype, lanes) for _ in range(2))
-        whole, zeros = span(0, lanes), tirx.Broadcast(tirx.const(0, flag.dtype), lanes)
+        flag = where(condition, const(1, "int32"), 0)
+        lanes, start, only = self.lanes, cursor(), [index(0)]
+        flags, seen = (self.nest.registers("flags", "int32", size) for size in (lanes, 1))
         stage = elementwise(
-            1,
-            lanes,
-            lambda lane: [self.express(flag, Place(start, lane=lane))],
-            [(fresh, index(0))],
+            1, lanes, lambda lane: [self.express(flag, Place(start, lane=lane))], [(flags, *only)]
         )
-        self.nest.add(tirx.BufferStore(seen, zeros, [whole]))
+        self.nest.add(tirx.BufferStore(seen, tirx.const(0, "int32"), only))
 
         def step(valid: Expr | None) -> None:
             self.nest.add(self.memory.access(stage, valid))
-            found = (
-                fresh[whole]
-                if valid is None
-                else tirx.Select(lane_mask(valid, lanes), fresh[whole], zeros)
-            )
-            self.nest.add(tirx.BufferStore(seen, seen[whole] | found, [whole]))
+            found = flags[span(0, lanes)] > tirx.Broadcast(tirx.const(0, "int32"), lanes)
+            found = found if valid is None else tirx.And(found, lane_mask(valid, lanes))
+            self.nest.add(tirx.BufferStore(seen, seen[only] | anywhere(found).astype("int32"), only))
 
         self.across(lanes, start, step)
-        anywhere = self.nest.registers("anywhere", flag.dtype, 1)
-        self.nest.add(
-            tirx.BufferStore(anywhere, merge_lanes("max", seen[whole], [range(lanes)]), [index(0)])
-        )
-        return anywhere[index(0)] > 0
+        return seen[only] > 0
 
     def across(self, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
         """Step `start` over the tile's outputs; `step` is told how many lanes are valid."""
@@ -222,7 +247,7 @@ class Tile(Grid):
 
             with nest.when(only):
                 nest.add(tirx.BufferStore(home, typed(block, home), [at]))
-            with nest.when(tirx.Not(only)):
+            with nest.otherwise():
                 merged = combine(kind, carry[at], typed(block, carry))
                 merged = nest.hold("merged", tirx.Select(first, typed(block, carry), merged))
                 nest.add(tirx.BufferStore(carry, merged, [at]))

@@ -16,6 +16,9 @@ Expr = Any
 """TVM's expression classes carry no type information."""
 STEP, EFFECT = "step", "effect"
 """The names of variables that are used once, and never."""
+COPY = "copy"
+STAND_IN_FOR_OR = tirx.Mod
+"""`rfactor` cannot match a bitwise reducer. No stage has any other use for this operator."""
 
 
 def index(number: int) -> Expr:
@@ -90,9 +93,18 @@ def express(root: Value, leaf: Callable[[Value], Expr | None]) -> Expr:
     return body
 
 
+def copied_to(element: Expr, value: Expr) -> Expr:
+    """`value`, marked so that `Memory.access` also stores it. A fold has no place for a store."""
+    return tirx.Let(tirx.Var(COPY, element.ty), element, value)
+
+
+def anywhere(conditions: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", conditions)
+
+
 def combine(kind: str, partial: Expr, term: Expr) -> Expr:
     """One step of a fold. In this order, "max" and "min" skip a NaN term."""
-    return {"add": tirx.Add, "mul": tirx.Mul, "max": tirx.Max, "min": tirx.Min}[kind](term, partial)
+    return {"max": tirx.Max, "min": tirx.Min}.get(kind, _BUILDERS[kind])(term, partial)
 
 
 def neutral(kind: str, dtype: str) -> Expr:
@@ -104,7 +116,10 @@ def reducer(folds: tuple[tuple[str, str], ...]) -> Callable[..., Expr]:
     """A reducer over (kind, dtype) folds side by side, made known to `rfactor`."""
 
     def merge(partials: Sequence[Expr], terms: Sequence[Expr]) -> list[Expr]:
-        return [combine(kind, *pair) for (kind, _), *pair in zip(folds, partials, terms)]
+        return [
+            STAND_IN_FOR_OR(*pair) if kind == "or" else combine(kind, *pair)
+            for (kind, _), *pair in zip(folds, partials, terms)
+        ]
 
     def start(*_: Any) -> list[Expr]:
         return [neutral(*fold) for fold in folds]

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..dtypes import ITEMSIZE
-from .expressions import EFFECT, Expr
+from .expressions import COPY, EFFECT, Expr
 from .nest import CACHE_LINE, Buffer, Stmt, address_of
 from .stages import PART
 
@@ -140,6 +140,16 @@ class Memory:
                 return self._stream(store.buffer, store.value, store.indices[0])
             return self.store(store.buffer, store.value, store.indices[0], left(store.indices[0]))
 
+        def on_copy(let: Expr) -> Expr:
+            if let.var.name != COPY:
+                return let
+            value, ramp = tirx.Var("shared", let.body.ty), let.value.indices[0]
+            valid = left(ramp)
+            mask = lane_mask(ramp.lanes if valid is None else valid, int(ramp.lanes))
+            store = tirx.op.masked_store(let.value.source, value, ramp, mask)
+            return tirx.Let(value, let.body, tirx.Let(tirx.Var(EFFECT, store.ty), store, value))
+
+        body = tvm_ffi.structural_map(body, (tirx.Let, on_copy))
         return tvm_ffi.structural_map(
             body, [(tvm.ir.TensorLoad, on_load), (tirx.BufferStore, on_store)]
         )

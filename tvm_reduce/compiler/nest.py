@@ -70,19 +70,26 @@ class Nest:
         self._open.pop()
 
     @contextmanager
-    def loop(self, name: str, extent: Expr) -> Iterator[Expr]:
+    def loop(self, name: str, extent: Expr, unrolled: bool = False) -> Iterator[Expr]:
         variable = tirx.Var(name, "int64")
         with self.scope() as body:
             yield variable
-        self.add(
-            tirx.For(variable, index(0), _as_index(extent), tirx.ForKind.SERIAL, sequence(body))
-        )
+        kind = tirx.ForKind.UNROLLED if unrolled else tirx.ForKind.SERIAL
+        self.add(tirx.For(variable, index(0), _as_index(extent), kind, sequence(body)))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
         with self.scope() as body:
             yield
         self.add(tirx.IfThenElse(condition, sequence(body), None))
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Follows a `when`."""
+        branch = self._open[-1].pop()
+        with self.scope() as body:
+            yield
+        self.add(tirx.IfThenElse(branch.condition, branch.then_case, sequence(body)))
 
     def at_address(self, name: str, dtype: str, address: Expr) -> Buffer:
         """Memory of unknown extent, with no assumption about its alignment."""
@@ -97,14 +104,10 @@ class Nest:
         self.add(allocate(buffer))
         return buffer
 
-    def stack_array(self, name: str, dtype: str, size: int, margin: int = 0) -> Buffer:
-        """An array on a cache line, with `margin` elements before it. TVM aligns to 16 at most."""
-        space = self.registers(
-            f"{name}_space", "uint8", (margin + size) * ITEMSIZE[dtype] + CACHE_LINE
-        )
-        start = address_of(space, index(margin * ITEMSIZE[dtype] + CACHE_LINE - 1)) & index(
-            -CACHE_LINE
-        )
+    def stack_array(self, name: str, dtype: str, size: int) -> Buffer:
+        """An array on a cache line. TVM aligns to 16 bytes at most."""
+        space = self.registers(f"{name}_space", "uint8", size * ITEMSIZE[dtype] + CACHE_LINE)
+        start = address_of(space, index(CACHE_LINE - 1)) & index(-CACHE_LINE)
         return self.at_address(name, dtype, start)
 
 

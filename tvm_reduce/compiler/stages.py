@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
-from .expressions import Expr, combine, index
+from .expressions import STAND_IN_FOR_OR, Expr, combine, index
 from .nest import Buffer, Stmt
 
 PART = "lane_0"
@@ -102,6 +102,7 @@ def factored(sch: s_tir.Schedule, homes: Sequence[Buffer]) -> Stmt:
     root = sch.mod["main"].body.block
     *partial, _write_back = root.body.seq
     body = partial[0] if len(partial) == 1 else tirx.SeqStmt(partial)
+    body = tvm_ffi.structural_map(body, (STAND_IN_FOR_OR, lambda step: step.a | step.b))
     return _lower(body, root.alloc_buffers, [(home, index(0)) for home in homes])
 
 

@@ -16,10 +16,14 @@ class Exponentials(NamedTuple):
     total: Value
 
 
+def exp_below(top: Value, x: Value) -> Value:
+    """exp(x - top). A masked stretch must count as 0 in a merge, not as exp(-inf + inf)."""
+    return exp(x - where(top > -math.inf, top, 0))
+
+
 def _exponentials(x: Value, weight: Value | None) -> Exponentials:
     top = fold("max", x)
-    # A masked stretch must count as 0 in a merge, not as exp(-inf + inf).
-    term = exp(x - where(top > -math.inf, top, 0))
+    term = exp_below(top, x)
     return Exponentials(top, total(term if weight is None else term * weight))
 
 
@@ -64,8 +68,7 @@ def _careful_excess(x: Element) -> Excess:
     return Excess(top, rest)
 
 
-EXCESS = statistic("excess", _excess, _merge_excess, "exp")
-CAREFUL_EXCESS = statistic("careful_excess", _careful_excess, _merge_excess, "exp")
+EXCESS = statistic("excess", _careful_excess, _merge_excess, "exp")
 
 
 class Target(NamedTuple):

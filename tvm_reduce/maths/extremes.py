@@ -55,8 +55,14 @@ def _located(kind: str) -> Statistic:
     def merge(parts: Located) -> Located:
         x, place = parts
         best = extreme(kind, x)
-        hit = x.equals(best) | isnan(x) if x.is_float else x.equals(best)
-        return Located(best, fold("min", where(hit, place, identity("min", place.dtype))))
+
+        def first(hit: Value, when: Value | None = None) -> Value:
+            return fold("min", where(hit, place, identity("min", place.dtype)), when=when)
+
+        found = first(x.equals(best))
+        if x.is_float:
+            found = where(isnan(best), first(isnan(x), when=isnan(best)), found)
+        return Located(best, found)
 
     def of(x: Element) -> Located:
         best, position = merge(Located(x, POSITION))

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from .declare import Element, statistic
 from .elementary import real, reciprocal_of_power
-from .sums import common_unit, is_tame, unit_for
-from .values import EXTENT, SAMPLED, Value, count, fma, fold, isfinite, isnan, sqrt, total, where
+from .sums import bound, common_unit, is_far, is_tame, may_have_left_range, unit_for
+from .values import EXTENT, SAMPLED, Value, any_nonzero, count, fma, fold, isfinite, isnan, sqrt, total, where
 
 
 class Moments(NamedTuple):
@@ -70,7 +70,12 @@ def _moments(x: Value, skip_nan: bool) -> Moments:
 
     unit, base, drift, scaled = x.like(1), pivot, first, x
     if not is_tame(x):
-        unit, far = unit_for(fold("max", abs(x)), 0.25)
+        varies = any_nonzero(present(x - pivot)) | is_far(abs(pivot), 0.25)
+        odd = may_have_left_range(second, varies) | (abs(pivot) > bound(x, 0.25))
+        odd = odd | (doubt & (second < bound(x, -0.25)))  # A better pivot leaves less still.
+        peak = fold("max", abs(x), when=odd)
+        far = odd & is_far(peak, 0.25)
+        unit = unit_for(peak, far)
         base, scaled = pivot * reciprocal_of_power(unit), x * reciprocal_of_power(unit)
         drift = where(far, total(present(scaled - base), when=far), first)
         doubt = doubt | far

@@ -20,8 +20,8 @@ from .elementary import (
     split_log,
 )
 from .extremes import magnitude
-from .sums import Plain, Scaled, is_tame, merge_scaled, scaled_sum, unit_for
-from .values import Value, count, fold, isfinite, isnan, sqrt, total, where
+from .sums import Plain, Scaled, is_far, is_tame, may_have_left_range, merge_scaled, scaled_sum, unit_for
+from .values import Value, any_nonzero, count, fold, isfinite, isnan, sqrt, total, where
 
 Root = tuple[Value, Value]
 
@@ -35,7 +35,8 @@ def power_sum(x: Value, power: int) -> Scaled:
     plain = total(term(x))
     if is_tame(x):
         return Scaled(x.like(1), plain)
-    unit, far = unit_for(fold("max", abs(x)), 0.6 / power)
+    far = may_have_left_range(plain, any_nonzero(x))
+    unit = unit_for(fold("max", abs(x), when=far), far)
     return Scaled(unit, where(far, total(term(x * reciprocal_of_power(unit)), when=far), plain))
 
 
@@ -67,7 +68,7 @@ def _least(x: Element) -> Plain:
 
 
 def _as_root(state: Plain) -> Root:
-    unit, _ = unit_for(state.value, 0.5)
+    unit = unit_for(state.value, is_far(state.value, 0.5))
     return unit, state.value * reciprocal_of_power(unit)
 
 

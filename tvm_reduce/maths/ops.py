@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from .declare import Element, IndexPerOutput, Integer, Parameter, PerOutput, Scalar, op
-from .elementary import exp, log1p, power_of_two_below, real, reciprocal_of_power
+from .elementary import log, log1p, power_of_two_below, real, reciprocal_of_power
 from .exponentials import (
-    CAREFUL_EXCESS,
     EXCESS,
     EXPONENTIALS,
     TALLY,
@@ -17,6 +16,7 @@ from .exponentials import (
     Exponentials,
     Tally,
     Target,
+    exp_below,
 )
 from .extremes import EXTREME, EXTREME_PRESENT, LOCATED, RANGE
 from .moments import MOMENTS, PRESENT_MOMENTS, Moments
@@ -103,19 +103,19 @@ for _order, _norm in NORMS.items():
     _declare_norm(_order, _norm)
 
 
-@op(CAREFUL_EXCESS)
+@op(EXCESS)
 def logsumexp(state: Excess) -> Value:
     return state.top.like(log1p(state.rest) + state.top)
 
 
-@op(EXCESS, family="softmax")
-def log_softmax(state: Excess, x: Element) -> Value:
-    return (real(x) - state.top) - where(state.top < math.inf, log1p(state.rest), math.nan)
+@op(EXPONENTIALS, family="softmax")
+def log_softmax(state: Exponentials, x: Element) -> Value:
+    return (real(x) - state.top) - log(state.total)
 
 
 @op(EXPONENTIALS, family="softmax")
 def softmax(state: Exponentials, x: Element) -> Value:
-    return exp(real(x) - state.top) * (1 / state.total)
+    return exp_below(state.top, real(x)) * (1 / state.total)
 
 
 def _loss(

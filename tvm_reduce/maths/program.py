@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ..dtypes import HALVES, ITEMSIZE, real_type, stored_as
 from . import gradients, ops  # noqa: F401  (they fill OPS)
 from .declare import OPS, Op, Role, arguments
 from .elementary import decode, encode
-from .values import Level, Value, walk
+from .values import Level, Value, assuming_false, walk
 
 
 class Operand(NamedTuple):
@@ -61,6 +61,29 @@ class Program:
         return [each for each in self.passes if each.when is None and not each.sample]
 
     @cached_property
+    def usual(self) -> tuple["Program", list[Value]]:
+        """The program for outputs that need no conditional pass, and what rules an output out."""
+        doubt = next((each.when for each in self.passes if each.when is not None), None)
+        if doubt is None:
+            return self, []
+        results = dict(zip(self.results, assuming_false(doubt, self.results.values())))
+        usual, doubts = replace(self, results=results).usual
+        return usual, [doubt, *doubts]
+
+    @cached_property
+    def kept(self) -> Value | None:
+        """A term of the last sweep that can wait in the result, as it is all that the map needs."""
+        if not self.maps or not self.sweeps or self.usual[1]:
+            return None
+        (_, _, dtype), result = next(iter(self.results.items()))
+        for term in (fold.args[0] for fold in self.sweeps[-1].folds):
+            below = walk([result], stop=lambda v: v is term or v.level < Level.ELEMENT)  # noqa: B023
+            read = [v for v in below if v.level is Level.ELEMENT and (v is term or not v.args)]
+            if read == [term] and term.args and term.dtype == dtype:
+                return term
+        return None
+
+    @cached_property
     def maps(self) -> bool:
         return any(result.role is Role.ELEMENT for result in self.results)
 
@@ -72,9 +95,8 @@ class Program:
     def cost(self) -> float:
         """The time per element, roughly, in the time that it takes to add up one byte."""
         terms = [fold.args[0] for sweep in self.sweeps for fold in sweep.folds]
-        below = walk(
-            [*terms, *self.results.values()], stop=lambda value: value.level < Level.ELEMENT
-        )
+        roots = [*terms, *self.usual[0].results.values()]
+        below = walk(roots, stop=lambda value: value.level < Level.ELEMENT)
         steps = sum(
             ITEMSIZE.get(v.dtype, 1) for v in below if v.level is Level.ELEMENT and v.op != "view"
         )

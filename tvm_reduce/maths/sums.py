@@ -15,14 +15,23 @@ def is_tame(x: Value) -> bool:
     return x.op == "cast"
 
 
-def unit_for(peak: Value, reach: float) -> tuple[Value, Value]:
-    """A power of two that brings `peak` near 1, and whether that is needed.
+def bound(like: Value, reach: float) -> float:
+    """The power of two that lies a share `reach` of the way through a dtype's exponents."""
+    return 2.0 ** int(np.finfo(like.dtype).maxexp * reach)
 
-    Within `reach`, a share of the exponent range, it is not, and the unit is 1.
-    """
-    limit = 2.0 ** int(np.finfo(peak.dtype).maxexp * reach)
-    far = (peak > limit) | ((peak < 1 / limit) & (peak > 0))
-    return where(far, power_of_two_below(peak), 1), far
+
+def is_far(size: Value, reach: float) -> Value:
+    return (size > bound(size, reach)) | ((size < bound(size, -reach)) & (size > 0))
+
+
+def may_have_left_range(powers: Value, nonzero: Value) -> Value:
+    """Whether a sum of powers is too large to merge, or so small that its terms lost digits."""
+    return (powers > bound(powers, 0.7)) | ((powers < bound(powers, -0.7)) & nonzero)
+
+
+def unit_for(peak: Value, needed: Value) -> Value:
+    """A power of two that brings `peak` near 1, or else 1."""
+    return where(needed, power_of_two_below(peak), 1)
 
 
 def common_unit(unit: Value, blank: Value) -> tuple[Value, Value]:

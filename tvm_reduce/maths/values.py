@@ -24,6 +24,9 @@ class Level(IntEnum):
     ELEMENT = 2
 
 
+_VALUES: dict[tuple[Any, ...], Value] = {}
+
+
 def _operator(op: str, dtype: str | None = None, swap: bool = False) -> Callable[..., Value]:
     def method(self: Value, other: Value | float) -> Value:
         args = (self, self.like(other))
@@ -33,22 +36,28 @@ def _operator(op: str, dtype: str | None = None, swap: bool = False) -> Callable
 
 
 class Value:
-    """`op` applied to `args`. `depth` counts the passes over the data that must come first."""
+    """`op` applied to `args`. Equal formulas are one object, and so are computed once."""
 
-    __slots__ = ("args", "depth", "detail", "dtype", "level", "op")
+    __slots__ = ("args", "detail", "dtype", "level", "op")
+    op: str
+    dtype: str
+    args: tuple[Value, ...]
+    detail: Any
+    level: Level
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         op: str,
         dtype: str,
         args: tuple[Value, ...] = (),
         detail: Any = None,
         level: Level | None = None,
-    ) -> None:
+    ) -> Value:
+        self = super().__new__(cls)
         self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
         inherited = max((arg.level for arg in args), default=Level.UNIFORM)
-        self.level: Level = inherited if level is None else level
-        self.depth: int = max((arg.depth for arg in args), default=0) + (op == "fold")
+        self.level = inherited if level is None else level
+        return _VALUES.setdefault((op, dtype, args, repr(detail), self.level), self)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
@@ -119,7 +128,7 @@ def isfinite(x: Value) -> Value:
 
 def identity(kind: str, dtype: str) -> float:
     """What a fold of `kind` gives over nothing."""
-    if kind in ("add", "mul"):
+    if kind in ("add", "or", "mul"):
         return int(kind == "mul")
     if dtype.startswith("float"):
         return -math.inf if kind == "max" else math.inf
@@ -144,7 +153,7 @@ def fold(
     when: Value | None = None,
     sample: bool = False,
 ) -> Value:
-    """Combine `term` over the reduced axes with "add", "mul", "max" or "min".
+    """Combine `term` over the reduced axes with "add", "mul", "or", "max" or "min".
 
     "max" and "min" skip NaN. Folds that do not depend on each other share one pass. A fold
     with `when` may be skipped, and is then garbage, wherever `when` is false. A `sample`
@@ -160,6 +169,11 @@ def total(term: Value, when: Value | None = None) -> Value:
 
 def count(condition: Value, when: Value | None = None) -> Value:
     return fold("add", where(condition, const(1, "int32"), 0), "int64", when=when)
+
+
+def any_nonzero(x: Value) -> Value:
+    """One instruction per vector, where the largest magnitude would take two."""
+    return ~(fold("or", x.bits) << 1).equals(0)
 
 
 SIZE = Value("size", "int64")
@@ -185,3 +199,23 @@ def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
     for root in roots:
         visit(root)
     return list(seen)
+
+
+NEVER = const(False, "bool")
+
+
+def assuming_false(condition: Value, roots: Iterable[Value]) -> list[Value]:
+    """`roots`, less all that matters only where `condition` holds."""
+    roots, new = list(roots), {condition: NEVER}
+    for value in walk(roots):
+        args = tuple(new[arg] for arg in value.args)
+        if value in new or not args:
+            new.setdefault(value, value)
+        elif value.op == "select" and args[0] is NEVER:
+            new[value] = args[2]
+        elif value.op in ("and", "or") and NEVER in args:
+            new[value] = NEVER if value.op == "and" else args[args[0] is NEVER]
+        else:
+            level = value.level if value.op == "fold" else None
+            new[value] = Value(value.op, value.dtype, args, value.detail, level)
+    return [new[root] for root in roots]

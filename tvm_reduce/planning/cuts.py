@@ -11,7 +11,7 @@ from ..dtypes import ITEMSIZE
 from ..kernel import POSITION, TILE_CAPACITY, Decisions
 from ..maths.declare import Role
 from ..maths.program import Program
-from ..schedules.space import CHAIN, FAR, SHORT_CAPACITY
+from ..schedules.space import CHAIN, FAR
 from .boxes import Axis, Box, Cut
 from .frames import Frame, named, round_up
 
@@ -58,7 +58,7 @@ class Sizing(NamedTuple):
 
     def tile(self) -> int:
         frame = self.frame
-        capacity = SHORT_CAPACITY if frame.pattern == "short_rows" else TILE_CAPACITY
+        capacity = frame.kept.size if frame.pattern == "short_rows" else TILE_CAPACITY
         resident = frame.per_output
         if frame.is_columns and not self.rereads:
             resident = min(resident, self.decisions["block"])
@@ -74,6 +74,8 @@ class Sizing(NamedTuple):
         frame, lead = self.frame, named(self.program, Role.ELEMENT)[0]
         near = self.decisions["distance"] // self.itemsize
         row = frame.length.stride(lead)
+        if frame.pattern == "short_rows":
+            return near
         if frame.is_columns:
             if self.decisions["prefetch"] == FAR and self.rereads:
                 return self.tile() if self.tile() < frame.kept.size else row * frame.length.size
