@@ -46,9 +46,7 @@ class Columns(Tile):
 
         def folded(lane: Expr) -> Expr:
             at = Place(start, plane, top + row.var * step, lane)
-            return self.reduce(
-                sweep, [self.term(fold, at) for fold in sweep.folds], [row]
-            )
+            return self.reduce(sweep, [self.term(fold, at) for fold in sweep.folds], [row])
 
         sch = schedule_of(te.compute((index(width),), folded, "fold"))
         _, way = sch.split(sch.get_loops(sch.get_sblock("fold"))[-1], [None, ways])

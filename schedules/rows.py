@@ -62,7 +62,9 @@ class Rows(Tile):
             self.held[value] = own = self.nest.registers("held", value.dtype, rows)
             for row in range(rows):
                 self.nest.add(
-                    tirx.BufferStore(own, self.stored[value][self._row(first_row + row)], [index(row)])
+                    tirx.BufferStore(
+                        own, self.stored[value][self._row(first_row + row)], [index(row)]
+                    )
                 )
         yield
         self.held.clear()

@@ -114,7 +114,9 @@ class ShortRows(Columns):
         ways, size = len(columns), len(columns) * self.lanes
         if ways % 2 == 0:
             ways, columns = 2, [*self._zipped(columns[::2]), *self._zipped(columns[1::2])]
-        return self._picked(columns, [at % ways * (size // ways) + at // ways for at in range(size)])
+        return self._picked(
+            columns, [at % ways * (size // ways) + at // ways for at in range(size)]
+        )
 
     def map(self, name: str, value: Value) -> None:
         length, lanes, result = self.kernel.length, self.lanes, self.memory.arrays[name]

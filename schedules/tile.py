@@ -121,7 +121,11 @@ class Tile(Grid):
     def _finish(self, program: Program) -> None:
         results = program.results.items()
         self._per_output(
-            [(value, self.memory.arrays[name]) for (name, role, _), value in results if role is Role.OUTPUT]
+            [
+                (value, self.memory.arrays[name])
+                for (name, role, _), value in results
+                if role is Role.OUTPUT
+            ]
         )
         for (name, role, _), value in results:
             if role is Role.ELEMENT:
@@ -214,7 +218,9 @@ class Tile(Grid):
             self.nest.add(self.memory.access(stage, valid))
             found = flags[span(0, lanes)] > tirx.Broadcast(tirx.const(0, "int32"), lanes)
             found = found if valid is None else tirx.And(found, lane_mask(valid, lanes))
-            self.nest.add(tirx.BufferStore(seen, seen[only] | anywhere(found).astype("int32"), only))
+            self.nest.add(
+                tirx.BufferStore(seen, seen[only] | anywhere(found).astype("int32"), only)
+            )
 
         self.across(lanes, start, step)
         return seen[only] > 0

@@ -8,6 +8,7 @@ from .maths.norms import order_name
 
 _named = tuple.__new__  # A named tuple's own constructor is a Python function.
 Axis = int | tuple[int, ...] | None
+_EUCLIDEAN = {prefix: (f"{prefix}_2", 2.0) for prefix in ("norm", "normalize")}
 
 
 def number(value: Any, name: str) -> float:
@@ -23,7 +24,9 @@ def number(value: Any, name: str) -> float:
 
 
 def norm_op(prefix: str, ord: float) -> tuple[str, float]:
-    order = float(ord) if type(ord) is int else number(ord, "ord")
+    if type(ord) is int and ord == 2:  # The rest takes a third of a small call.
+        return _EUCLIDEAN[prefix]
+    order = number(ord, "ord")
     return f"{prefix}_{order_name(order)}", order
 
 

@@ -2,35 +2,37 @@
 
 import sys
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dtypes import ITEMSIZE, numpy_dtype
+from ..dtypes import ITEMSIZE
 from ..planning.pieces import Array
-from ..runtime.addresses import array_address
+from ..runtime.addresses import ADDRESS
 
 _DLPACK_CPU = 1
+Layout = tuple[Hashable, ...]
+"""All about an array that a plan depends on."""
+UNUSUAL: Layout = ("unusual",)
+"""Stands for an array that has to be looked at again in every call."""
 
 
 class Kind(NamedTuple):
     """What the call path needs from a type of array."""
 
-    layout: Callable[[Any], Hashable]  # all that a plan depends on; None if this array is unusual
+    layout: Callable[[Any], Layout]
     is_watched: Callable[[], bool]  # whether calls are being traced, so that none is usual
-    address: Callable[[Any], int]
+    address: str  # an expression for a `Listing`, with a gap for the array
     view: Callable[[Any], Array]
-    allocator: Callable[[Array, str], Callable[[Any], Any]]  # for results like a template
+    allocator: Callable[[Array], Callable[[], Any]]  # for results like a template
     before_writing: Callable[[Any, str], None]
 
 
-def _numpy_allocator(template: Array, dtype: str) -> Callable[[Any], Any]:
-    shape, own = template.shape, numpy_dtype(dtype)
+def _numpy_allocator(template: Array) -> Callable[[], Array]:
     if template.flags.c_contiguous:
-        empty = np.empty
-        return lambda _: empty(shape, own)
-    strides = template.strides
-    return lambda _: np.ndarray(shape, own, strides=strides)
+        return partial(np.empty, template.shape, template.dtype)
+    return partial(np.ndarray, template.shape, template.dtype, None, 0, template.strides)
 
 
 def _check_writable(array: Array, name: str) -> None:
@@ -41,7 +43,7 @@ def _check_writable(array: Array, name: str) -> None:
 NUMPY = Kind(
     lambda array: (array.dtype, array.shape, array.strides),
     lambda: False,
-    array_address,
+    ADDRESS,
     lambda array: array,
     _numpy_allocator,
     _check_writable,

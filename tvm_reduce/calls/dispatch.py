@@ -1,19 +1,31 @@
 """The way from a public function to its kernels. After the first call it is one lookup."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..runtime import settings
-from .arrays import KINDS, destination, dtype_of, is_lazy, is_recorded, is_tensor, plain
+from .arrays import (
+    KINDS,
+    UNUSUAL,
+    Layout,
+    destination,
+    dtype_of,
+    is_lazy,
+    is_recorded,
+    is_tensor,
+    plain,
+)
 from .forms import Form
 from .prepared import Prepared, step_for
+from .repeats import Repeat, repeat_of
 
 MOST_CALLS = 4096
-_calls: dict[Hashable, Callable[..., Any]] = {}
+_calls: dict[Layout, Repeat] = {}
 settings.on_change.append(_calls.clear)
 _ndarray = np.ndarray
 
@@ -44,12 +56,10 @@ def observed(observer: Observer) -> Iterator[None]:
         _calls.clear()
 
 
-def _prepare(site: Site) -> Callable[..., Any]:
+def _prepare(site: Site) -> Repeat:
     listeners = [observe(site) for observe in _observers]
     prepared, _, x, parameters, out = site
-    call = (
-        prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, out)
-    )
+    call = repeat_of(prepared, x, parameters, out)
 
     def announced(*arguments: Any) -> Any:
         for listener in listeners:
@@ -59,11 +69,9 @@ def _prepare(site: Site) -> Callable[..., Any]:
     return announced if listeners else call
 
 
-def _layout(array: Any) -> Hashable:
-    if array is None:
-        return ()
+def _layout(array: Any) -> Layout:
     kind = KINDS.get(type(array))
-    return kind and kind.layout(array)
+    return kind.layout(array) if kind else (None,) if array is None else UNUSUAL
 
 
 def run(
@@ -74,23 +82,21 @@ def run(
     out: Any = None,
     parameters: Sequence[Any] = (),
 ) -> Any:
-    layout: Hashable = None
     if type(x) is _ndarray:
-        layout = (x.dtype, x.shape, x.strides)
+        key: Layout = (op, form, x.dtype, x.shape, x.strides)
     elif (kind := KINDS.get(type(x))) and not kind.is_watched():
-        layout = kind.layout(x)
-    call = None
-    if layout:
-        key: tuple[Hashable, ...] = (op, form, layout)
+        key = (op, form) + kind.layout(x)  # noqa: RUF005  (twice as fast)
+    else:
+        return _unusual(op, form, x, scalars, out, parameters)
+    if parameters:
         for each in parameters:
-            kind = KINDS.get(type(each))
-            key += (kind.layout(each) if kind else _layout(each),)
-        if out is not None:
-            key += (_layout(out),)
-        try:
-            call = _calls.get(key)
-        except TypeError:  # An axis that cannot be hashed gets its error below.
-            call = None
+            key += kind.layout(each) if (kind := KINDS.get(type(each))) else _layout(each)
+    if out is not None:
+        key += _layout(out)
+    try:
+        call = _calls.get(key)
+    except TypeError:  # An axis that cannot be hashed gets its error below.
+        call = None
     if call is None:
         return _unusual(op, form, x, scalars, out, parameters)
     return call(x, parameters, scalars, out)
@@ -117,11 +123,11 @@ def _unusual(
     ]
     target = None if out is None else destination(out, "out")
     layouts = [_layout(each) for each in (x, *parameters, *[target] * (out is not None))]
+    key = () if UNUSUAL in layouts else (op, form, *chain.from_iterable(layouts))
     try:
-        key: Hashable = (op, form, *layouts) if None not in layouts else None
         call = _calls.get(key)
     except TypeError:
-        key = call = None
+        key, call = (), None
     if call is None:
         call = _prepare(Site(Prepared(op, form, x, parameters), form, x, parameters, target))
         if len(_calls) >= MOST_CALLS:

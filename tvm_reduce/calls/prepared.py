@@ -1,12 +1,9 @@
-"""A call that has been checked and laid out once, and can be repeated on arrays of that layout."""
+"""A call that has been checked and laid out once."""
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, numpy_dtype
@@ -15,16 +12,14 @@ from ..maths.program import Operand
 from ..planning.pieces import PIECE_BYTES, Array, Job, dense_strides, memory_order, plan_or_none
 from ..planning.planner import Step
 from ..planning.plans import Plan
-from ..runtime.addresses import FIRST_FIELDS, array_address
 from ..runtime.settings import current
-from .arrays import KINDS, NUMPY, dtype_of, view_of
+from .arrays import KINDS, dtype_of, view_of
 from .empty import results_of_nothing
 from .forms import Form, bind
 
 _WITHOUT_NAN = {"sum": "exact_sum", "nansum": "exact_sum"} | {
     f"nan{name}": name for name in ("mean", "var", "std", "max", "min")
 }
-_empty = np.empty
 _ONES = ("weight", "scale", "running_var")
 
 
@@ -38,10 +33,6 @@ def phantom(shape: Sequence[int], strides: Sequence[int] | None, dtype: str) -> 
         stride * ITEMSIZE[dtype] for stride in strides or dense_strides(shape, range(len(shape)))
     ]
     return as_strided(np.empty(1, f"i{ITEMSIZE[dtype]}"), shape, in_bytes).view(numpy_dtype(dtype))
-
-
-def _address_of_default(default: Array, _: None) -> int:
-    return array_address(default)
 
 
 class Prepared:
@@ -58,7 +49,7 @@ class Prepared:
         self.templates = [
             self._template(view, role, dtype) for _, role, dtype in self.step.program.results
         ]
-        self.allocators = [self.kind.allocator(each, each.dtype.name) for each in self.templates]
+        self.allocators = [self.kind.allocator(each) for each in self.templates]
 
     def _default(self, operand: Operand, given: Any) -> Array | None:
         """Check a parameter, or make the constant that stands in for one that was left out."""
@@ -80,7 +71,7 @@ class Prepared:
             self.binding.result_shape, copy=False
         )
 
-    def _inputs(self, x: Any, parameters: Sequence[Any]) -> list[Array]:
+    def inputs(self, x: Any, parameters: Sequence[Any]) -> list[Array]:
         return [
             view_of(x),
             *(
@@ -100,7 +91,7 @@ class Prepared:
         arrays = {
             name: array.reshape(binding.view_of(role), copy=False)
             for (name, role, _), array in zip(
-                program.arrays, (*self._inputs(x, parameters), *results)
+                program.arrays, (*self.inputs(x, parameters), *results)
             )
         }
         named = {each.name: value for each, value in zip(program.scalars, scalars)}
@@ -116,10 +107,11 @@ class Prepared:
         self,
         x: Any,
         parameters: Sequence[Any],
-        results: Sequence[Array],
+        results: Sequence[Any],
         scalars: tuple[float, ...],
     ) -> None:
         """The way that works for any arrays."""
+        results = [view_of(result) for result in results]
         job = self.job(x, parameters, results, scalars)
         if job.lead.size:
             job.run()
@@ -130,64 +122,7 @@ class Prepared:
             for result, value in zip(results, results_of_nothing(self.step.op, scalars)):
                 result[...] = value
 
-    def _addresses(self, parameters: Sequence[Any]) -> Callable[[Sequence[Any]], Iterable[int]]:
-        readers = [
-            KINDS[type(given)].address if default is None else partial(_address_of_default, default)
-            for given, default in zip(parameters, self.defaults)
-        ]
-        if len(set(readers)) == 1:
-            return partial(map, readers[0])
-        return partial(map, operator.call, readers)
-
-    def allocating(self, x: Any, parameters: Sequence[Any]) -> Callable[..., Any]:
-        """The call for when there is no `out`. Small calls spend most of their time in here."""
-        plan, address, addresses = (
-            self.plan(x, parameters),
-            self.kind.address,
-            self._addresses(parameters),
-        )
-        allocators, first = self.allocators, self.templates[0]
-        unwrap = self.kind is NUMPY and not first.ndim
-
-        def in_pieces(
-            x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None
-        ) -> Any:
-            results = [allocate(x) for allocate in allocators]
-            self.fill(x, parameters, [view_of(result) for result in results], scalars)
-            results = [result[()] for result in results] if unwrap else results
-            return results if len(results) > 1 else results[0]
-
-        if not plan:
-            return in_pieces
-        launch, allocate, shape, dtype = plan.run, allocators[0], first.shape, first.dtype
-
-        def several(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
-            results = [allocate(x) for allocate in allocators]
-            launch(address(x), *addresses(parameters), *map(address, results), *scalars)
-            return [result[()] for result in results] if unwrap else results
-
-        def single(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
-            result = allocate(x)
-            if parameters:
-                launch(address(x), *addresses(parameters), address(result), *scalars)
-            else:
-                launch(address(x), address(result), *scalars)
-            return result[()] if unwrap else result
-
-        def inlined(x: Any, _parameters: Sequence[Any], scalars: tuple[float, ...], _: None) -> Any:
-            result = _empty(shape, dtype)
-            launch(FIRST_FIELDS[id(x) >> 3], FIRST_FIELDS[id(result) >> 3], *scalars)
-            return result[()] if unwrap else result
-
-        if len(allocators) > 1:
-            return several
-        return (
-            inlined
-            if self.kind is NUMPY and first.flags.c_contiguous and not parameters
-            else single
-        )
-
-    def _accept(self, out: Array) -> None:
+    def accept(self, out: Array) -> None:
         wanted = self.templates[0]
         if out.shape != wanted.shape:
             raise ValueError(f"out must have shape {wanted.shape}, not {out.shape}")
@@ -198,38 +133,3 @@ class Prepared:
             wanted.dtype, out.dtype, "equiv" if self.step.program.indexed else "same_kind"
         ):
             raise TypeError(f"out has dtype {out.dtype}, which cannot hold a {wanted.dtype} result")
-
-    def writing(self, x: Any, parameters: Sequence[Any], out: Any) -> Callable[..., Any]:
-        """The call that fills `out`."""
-        view, kind, inputs = view_of(out), KINDS[type(out)], self._inputs(x, parameters)
-        self._accept(view)
-        plan = self.plan(x, parameters, view)
-        launch = plan.run if plan else None
-        address, addresses = self.kind.address, self._addresses(parameters)
-        bounds = [
-            [end - array_address(each) for end in byte_bounds(each)] for each in (view, *inputs)
-        ]
-        (low, high), alignment = bounds[0], view.itemsize
-        # An element is always read before its own result is written.
-        alike = inputs[0].strides == view.strides and inputs[0].itemsize == alignment
-        in_place = self.step.program.maps and alike
-
-        def write(x: Any, parameters: Sequence[Any], scalars: tuple[float, ...], out: Any) -> Any:
-            kind.before_writing(out, "out")
-            target, sources = kind.address(out), [address(x), *addresses(parameters)]
-            overlaps = [
-                source + first < target + high and target + low < source + last
-                for source, (first, last) in zip(sources, bounds[1:])
-            ]
-            others = [allocate(x) for allocate in self.allocators[1:]]
-            if True in overlaps[in_place and sources[0] == target :]:
-                result = np.empty_like(view_of(out))
-                self.fill(x, parameters, [view_of(each) for each in (result, *others)], scalars)
-                np.copyto(view_of(out), result)
-            elif launch and not target % alignment:
-                launch(*sources, target, *map(address, others), *scalars)
-            else:
-                self.fill(x, parameters, [view_of(each) for each in (out, *others)], scalars)
-            return (out, *others) if others else out
-
-        return write

@@ -2,16 +2,17 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.autograd import forward_ad
 
 from ..dtypes import numpy_dtype
 from ..planning.pieces import Array
-from .arrays import KINDS, Kind, is_recorded
+from .arrays import KINDS, UNUSUAL, Kind, Layout, is_recorded
 
 HUGE_RESULT_BYTES = 4 << 20
 _madvise = ctypes.CDLL(None).madvise
@@ -24,14 +25,14 @@ def _is_watched() -> bool:
     return _is_compiling() or _is_tracing() or forward_ad._current_level >= 0
 
 
-def _layout(tensor: torch.Tensor) -> Hashable:
+def _layout(tensor: torch.Tensor) -> Layout:
     if (tensor.requires_grad and _grad_enabled()) or not tensor.is_cpu or tensor.is_neg():
-        return None
+        return UNUSUAL
     try:
         # A tensor without storage of its own has no address.
-        return (tensor.dtype, tensor.shape, tensor.stride()) if tensor.data_ptr() else None
+        return (tensor.dtype, tensor.shape, tensor.stride()) if tensor.data_ptr() else UNUSUAL
     except RuntimeError:
-        return None
+        return UNUSUAL
 
 
 def plain_tensor(tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -55,18 +56,16 @@ def _view(tensor: torch.Tensor) -> Array:
     return np.from_dlpack(tensor)
 
 
-def _allocator(template: Array, dtype: str) -> Callable[[Any], Any]:
-    shape, own = template.shape, getattr(torch, dtype)
+def _allocator(template: Array) -> Callable[[], torch.Tensor]:
     strides = tuple(stride // template.itemsize for stride in template.strides)
+    # What torch.compile's own code allocates with, in half the time of `torch.empty`.
+    allocate = partial(
+        _empty_strided_cpu, template.shape, strides, getattr(torch, template.dtype.name)
+    )
 
-    def allocate(like: torch.Tensor) -> torch.Tensor:
-        if like.dtype is own:  # The keyword alone takes a tenth of a small call.
-            return like.new_empty_strided(shape, strides)
-        return like.new_empty_strided(shape, strides, dtype=own)
-
-    def allocate_huge(like: torch.Tensor) -> torch.Tensor:
+    def allocate_huge() -> torch.Tensor:
         # As NumPy does: faulting in small pages would take longer than the kernel.
-        result = allocate(like)
+        result = allocate()
         start = result.data_ptr() + mmap.PAGESIZE - 1 & -mmap.PAGESIZE
         _madvise(start, result.nbytes - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
         return result
@@ -80,5 +79,5 @@ def _before_writing(tensor: torch.Tensor, name: str) -> None:
 
 
 KINDS[torch.Tensor] = KINDS[torch.nn.Parameter] = Kind(
-    _layout, _is_watched, torch.Tensor.data_ptr, _view, _allocator, _before_writing
+    _layout, _is_watched, "{}.data_ptr()", _view, _allocator, _before_writing
 )

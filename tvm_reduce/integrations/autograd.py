@@ -43,7 +43,7 @@ def _compute(
         }
         return [cross_entropy(x, parameters[0], **options)]
     results = _unrecorded(op, form, x, scalars, parameters)
-    return results if type(results) is list else [results]
+    return results if type(results) is tuple else [results]
 
 
 def _form(name: str, axis: Sequence[int] | None, option: int) -> Form:

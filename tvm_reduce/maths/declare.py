@@ -70,6 +70,10 @@ class Op:
     def arguments(self) -> dict[str, tuple[Role, str | None]]:
         return (arguments(self.statistic.of) if self.statistic else {}) | arguments(self.finish)
 
+    @cached_property
+    def scalars(self) -> list[str]:
+        return [name for name, (role, _) in self.arguments.items() if role is Role.SCALAR]
+
 
 OPS: dict[str, Op] = {}
 

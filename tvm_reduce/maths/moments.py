@@ -11,7 +11,20 @@ from typing import NamedTuple
 from .declare import Element, statistic
 from .elementary import real, reciprocal_of_power
 from .sums import bound, common_unit, is_far, is_tame, may_have_left_range, unit_for
-from .values import EXTENT, SAMPLED, Value, any_nonzero, count, fma, fold, isfinite, isnan, sqrt, total, where
+from .values import (
+    EXTENT,
+    SAMPLED,
+    Value,
+    any_nonzero,
+    count,
+    fma,
+    fold,
+    isfinite,
+    isnan,
+    sqrt,
+    total,
+    where,
+)
 
 
 class Moments(NamedTuple):

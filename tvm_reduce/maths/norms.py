@@ -20,7 +20,16 @@ from .elementary import (
     split_log,
 )
 from .extremes import magnitude
-from .sums import Plain, Scaled, is_far, is_tame, may_have_left_range, merge_scaled, scaled_sum, unit_for
+from .sums import (
+    Plain,
+    Scaled,
+    is_far,
+    is_tame,
+    may_have_left_range,
+    merge_scaled,
+    scaled_sum,
+    unit_for,
+)
 from .values import Value, any_nonzero, count, fold, isfinite, isnan, sqrt, total, where
 
 Root = tuple[Value, Value]

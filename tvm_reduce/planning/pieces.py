@@ -117,14 +117,8 @@ class Job(NamedTuple):
         problem = self.problem()
         plan = problem and plan_or_none(problem, current(), unbounded)
         if plan:
-            names = [
-                name
-                for name, (role, _) in OPS[self.step.op].arguments.items()
-                if role is Role.SCALAR
-            ]
-            plan.run(
-                *map(array_address, self.arrays.values()), *(self.scalars[name] for name in names)
-            )
+            scalars = [self.scalars[name] for name in OPS[self.step.op].scalars]
+            plan.run(map(array_address, self.arrays.values()), scalars)
         return bool(plan)
 
     def run(self) -> None:

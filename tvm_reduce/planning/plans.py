@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -12,9 +12,9 @@ import numpy as np
 from ..dtypes import ITEMSIZE
 from ..kernel import POSITION
 from ..maths.declare import OPS, Role
-from ..maths.program import operands
 from ..runtime import libraries, threads
-from ..runtime.addresses import array_address
+from ..runtime.addresses import ADDRESS
+from ..runtime.listing import Listing
 from ..runtime.settings import Settings
 from .boxes import SCRATCH, Axis, Box, Start
 from .cuts import CORES
@@ -75,44 +75,32 @@ class Plan:
     launches: Sequence[Launch]
     scratch: int
 
-    def _bound(self, launch: Launch) -> Callable[..., None]:
-        function = libraries.kernel(launch.kernel, launch.decisions, self.settings)
-        geometry = np.array(launch.geometry.flat(), np.int64)
-        if launch.threads > 1:
-            bound = partial(
-                threads.runner(self.settings), function, launch.threads, array_address(geometry)
-            )
-        else:
-            bound = partial(function, array_address(geometry))
-        bound.geometry = geometry  # type: ignore[attr-defined]  # Lives as long as its address.
-        return bound
+    def write(self, listing: Listing, addresses: Sequence[str], scalars: Sequence[str]) -> None:
+        """Add the launches, given each of the problem's arrays and each of the op's scalars."""
+        scalar = dict(zip(OPS[self.problem.step.op].scalars, scalars))
+        slots = [listing.let(each) for each in addresses] if self.launches[1:] else [*addresses]
+        if self.scratch:
+            space = listing.let(f"{listing.constant(partial(np.empty, self.scratch + 64, 'u1'))}()")
+            slots.append(listing.let(f"{ADDRESS.format(space)} + 63 & -64"))
+        for launch in self.launches:
+            call: list[object] = [libraries.kernel(launch.kernel, launch.decisions, self.settings)]
+            if launch.threads > 1:
+                call = [threads.runner(self.settings), *call, launch.threads]
+            function, *arguments = map(listing.constant, call)
+            arguments.append(listing.address_of(np.array(launch.geometry.flat(), np.int64)))
+            for slot, offset, dtype in launch.arrays:
+                shift = f" + {listing.constant(offset * ITEMSIZE[dtype])}" if offset else ""
+                arguments.append(slots[slot] + shift)
+            arguments += [scalar[each.name] for each in launch.kernel.program.scalars]
+            listing.add(f"{function}({', '.join(arguments)})")
 
     @cached_property
-    def run(self) -> Callable[..., None]:
-        """Takes the address of each of the problem's arrays, then the op's scalars."""
-        count, step = len(self.problem.arrays), self.problem.step
-        scalars = [
-            each.name for each in operands(OPS[step.op], step.dtype) if each.role is Role.SCALAR
-        ]
-        steps = [
-            (
-                self._bound(launch),
-                [(start.slot, start.offset * ITEMSIZE[start.dtype]) for start in launch.arrays]
-                + [(count + scalars.index(each.name), 0) for each in launch.kernel.program.scalars],
-            )
-            for launch in self.launches
-        ]
-        if len(steps) == 1 and steps[0][1] == [(slot, 0) for slot in range(count + len(scalars))]:
-            return steps[0][0]
-        scratch_bytes = self.scratch + 64
-
-        def run_all(*arguments: float) -> None:
-            scratch = np.empty(scratch_bytes, np.uint8)
-            slots = (*arguments, array_address(scratch) + 63 & -64)
-            for function, places in steps:
-                function(*[slots[slot] + offset for slot, offset in places])
-
-        return run_all
+    def run(self) -> Callable[[Iterable[int], Iterable[float]], None]:
+        listing = Listing("addresses", "scalars")
+        addresses = listing.unpack("addresses", len(self.problem.arrays))
+        scalars = listing.unpack("scalars", len(OPS[self.problem.step.op].scalars))
+        self.write(listing, addresses, scalars)
+        return listing.function()
 
 
 def make_plan(

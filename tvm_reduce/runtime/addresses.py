@@ -11,6 +11,8 @@ from typing import Any
 _WORD = ctypes.c_int64 * 2**54
 FIRST_FIELDS = memoryview(_WORD.from_address(object.__basicsize__)).cast("B").cast("q").toreadonly()
 """Entry `id(obj) >> 3` is the word that follows the header of `obj`."""
+ADDRESS = "FIRST_FIELDS[id({}) >> 3]"
+"""`array_address`, for a `Listing`."""
 
 
 def array_address(array: Any) -> int:

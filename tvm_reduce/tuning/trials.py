@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..calls.prepared import Prepared, step_for
+from ..calls.repeats import repeat_of
 from ..cpu import Cpu
 from ..dtypes import HALVES
 from ..kernel import Decisions, Task
@@ -48,9 +49,7 @@ def _bound(case: Case, arrays: Sequence[Array], own: Settings) -> Callable[[], A
     x, *parameters = arrays
     prepared, scalars = Prepared(case.op, case.form, x, parameters), case.scalars
     out = _destination(case) if case.out else None
-    call = (
-        prepared.allocating(x, parameters) if out is None else prepared.writing(x, parameters, out)
-    )
+    call = repeat_of(prepared, x, parameters, out)
     return lambda: call(x, parameters, scalars, out)
 
 
@@ -62,7 +61,7 @@ def _inputs(case: Case) -> list[Array]:
 @lru_cache(maxsize=4)
 def _destination(case: Case) -> Array:
     x, *parameters = _inputs(case)
-    return Prepared(case.op, case.form, x, parameters).allocators[0](x)
+    return Prepared(case.op, case.form, x, parameters).allocators[0]()
 
 
 def _results(call: Callable[[], Any]) -> list[Array]:
