@@ -28,6 +28,8 @@ PLAIN = ("sum", "prod", "mean", "max", "min", "minmax", "argmax", "argmin", "log
 NAN_SKIPPING = ("nansum", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin")
 ALL_OPS = (*dict.fromkeys((*CORE, *PLAIN, *NAN_SKIPPING, *MAPS)), "cross_entropy")
 GROUPS = 8
+SIZE_CLASSES = {"tiny": 16 << 10, "small": 1 << 20, "cache": 48 << 20, "memory": math.inf}
+"""Each with the bytes of input at which it ends."""
 ITEMSIZE = {"float32": 4, "float64": 8, "float16": 2, "bfloat16": 2, "uint8": 1}
 
 
@@ -46,7 +48,7 @@ class Case:
 
     @property
     def size_class(self) -> str:
-        return "tiny" if self.nbytes < 16 << 10 else "cache" if self.nbytes < 48 << 20 else "memory"
+        return next(name for name, limit in SIZE_CLASSES.items() if self.nbytes < limit)
 
     @property
     def other_axes(self) -> tuple[int, ...]:
@@ -157,6 +159,29 @@ def forward_cases(seed: int) -> list[Case]:
         Case("cross_entropy", (32, 50257)),
         Case("cross_entropy", odd(1000, 1000)),
         Case("cross_entropy", classes, 1),
+    ]
+    cases += [
+        Case("vector_norm", odd(64, 384)),
+        Case("vector_norm", odd(30_000), None),
+        Case("vector_norm", (*odd(5000), 3)),
+        Case("var", odd(200, 300)),
+        Case("var", odd(1000, 30), 0),
+        Case("std", odd(500, 200), 0, "float64"),
+        Case("log_softmax", (1, 50257)),
+        Case("log_softmax", odd(64, 1000)),
+        Case("log_softmax", (*odd(1000), 21)),
+        Case("batch_norm_stats", odd(4, 64, 14, 14), 1),
+        Case("batch_norm_stats", odd(256, 256), 1),
+        Case("affine_channel", odd(4, 64, 14, 14), 1),
+        Case("affine_channel", odd(4, 14, 14, 64), -1),
+        Case("sum", odd(300, 300), 0),
+        Case("mean", odd(2000, 20)),
+        Case("argmax", odd(64, 1000)),
+        Case("softmax", (12, *odd(64, 64))),
+        Case("layer_norm", (*odd(32), 768)),
+        Case("rms_norm", (*odd(16), 4096), dtype="bfloat16"),
+        Case("group_norm", (2, 64, *odd(16, 16)), 1),
+        Case("cross_entropy", odd(128, 100)),
     ]
     return [
         *cases,
