@@ -29,16 +29,16 @@ class Columns(Tile):
             step = let("step", tirx.truncdiv(self.length, self.sampled))
             self.fold_block(sweep, index(0), index(0), self.sampled, step, ALWAYS, ALWAYS)
             return
-        only = let("only", tirx.all(self.planes < 2, self.length <= height))
         with (
             self.nest.loop("plane", self.planes) as plane,
             self.nest.loop("block", ceil_div(self.length, height)) as block,
         ):
             rows = let("rows", tirx.min(height, self.length - block * height))
-            self.fold_block(sweep, plane, block * height, rows, 1, plane + block < 1, only)
+            last = tirx.all(self.planes <= plane + 1, self.length <= (block + 1) * height)
+            self.fold_block(sweep, plane, block * height, rows, 1, plane + block < 1, last)
 
     def fold_block(
-        self, sweep: Pass, plane: Expr, top: Expr, rows: Expr, step: Expr, first: Expr, only: Expr
+        self, sweep: Pass, plane: Expr, top: Expr, rows: Expr, step: Expr, first: Expr, last: Expr
     ) -> None:
         width, ways = self.lanes * self.decisions["vectors"], self.decisions["rows"]
         start, types = cursor(), fold_types(sweep)
@@ -73,7 +73,7 @@ class Columns(Tile):
                 )
                 for (kind, _), home in zip(types, homes)
             ]
-            self.accumulate(sweep, results, span(start, width), first, only)
+            self.accumulate(sweep, results, span(start, width), first, last)
 
         self.across(width, start, group)
 

@@ -45,11 +45,11 @@ class Rows(Tile):
         with self.nest.loop("group", ceil_div(self.outputs, rows)) as group:
             first_row = self.nest.let("first_row", group * rows)
             with self._holding([fold.args[0] for fold in sweep.folds], first_row, rows):
-                for block, first, only in (
+                for block, first, last in (
                     [(single, ALWAYS, ALWAYS)] if single else self._blocks(width)
                 ):
                     results = self._fold_block(sweep, first_row, width, block)
-                    self.accumulate(sweep, results, span(first_row, rows), first, only)
+                    self.accumulate(sweep, results, span(first_row, rows), first, last)
 
     def _row(self, number: Expr) -> Expr:
         """A last, short group repeats its last row."""
@@ -74,13 +74,12 @@ class Rows(Tile):
         return None
 
     def _blocks(self, width: int) -> Iterator[tuple[Block, Expr, Expr]]:
-        """Inside loops over the blocks: the block, whether it is the first, and the only one.
+        """Inside loops over the blocks: the block, whether it is the first, and the last.
 
         A block is as many planes, or as much of one, as a lane can add without drift.
         """
         let, reach = self.nest.let, CHAIN * width
         planes = let("planes", tirx.max(1, tirx.truncdiv(CHAIN, ceil_div(self.length, width))))
-        only = let("only", tirx.all(self.planes <= planes, self.length <= reach))
         with (
             self.nest.loop("stack", ceil_div(self.planes, planes)) as stack,
             self.nest.loop("stretch", ceil_div(self.length, reach)) as stretch,
@@ -95,7 +94,8 @@ class Rows(Tile):
                 vector_step=width,
                 rest=let("rest", tirx.truncmod(count, width)),
             )
-            yield block, stack + stretch < 1, only
+            last = tirx.all(self.planes <= (stack + 1) * planes, self.length <= (stretch + 1) * reach)
+            yield block, stack + stretch < 1, last
 
     def _sample(self) -> Block:
         """Up to four vectors from each of up to four planes."""

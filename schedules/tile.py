@@ -238,7 +238,7 @@ class Tile(Grid):
         return reducer(fold_types(sweep))(tuple(terms), axis=axes)
 
     def accumulate(
-        self, sweep: Pass, blocks: Sequence[Expr], at: Expr, first: Expr, only: Expr
+        self, sweep: Pass, blocks: Sequence[Expr], at: Expr, first: Expr, last: Expr
     ) -> None:
         """Merge one block's results into the tile's. Sums of float32 are carried in float64."""
         nest = self.nest
@@ -251,14 +251,15 @@ class Tile(Grid):
             carry: Buffer = self.carries.get(fold, home)
             block = nest.hold("block", block)
 
-            with nest.when(only):
+            with nest.when(tirx.all(first, last)):
                 nest.add(tirx.BufferStore(home, typed(block, home), [at]))
             with nest.otherwise():
                 merged = combine(kind, carry[at], typed(block, carry))
                 merged = nest.hold("merged", tirx.Select(first, typed(block, carry), merged))
                 nest.add(tirx.BufferStore(carry, merged, [at]))
                 if carry is not home:
-                    nest.add(tirx.BufferStore(home, typed(merged, home), [at]))
+                    with nest.when(last):
+                        nest.add(tirx.BufferStore(home, typed(merged, home), [at]))
 
     def prefetch_in(self, sweep: Pass | None) -> list[Prefetch]:
         """Near prefetches go in the first pass. Far ones go in the last, while memory is idle."""
@@ -274,7 +275,7 @@ class Tile(Grid):
             if role is Role.ELEMENT and chosen and choice != NONE:
                 prefetches.append(Prefetch(name, self.geometry.ahead, 3 if choice == NEAR else 2))
         if self.decisions["claim"] and not self.decisions["stream"] and sweep is sweeps[-1]:
-            ahead = 0 if sweep else self.geometry.ahead
+            ahead = 0 if sweep and not self.kept else self.geometry.ahead
             written = (each.name for each in self.program.results if each.role is Role.ELEMENT)
             prefetches += [Prefetch(name, ahead, 3, write=True) for name in written]
         return prefetches

@@ -8,9 +8,10 @@ is the data read again.
 import math
 from typing import NamedTuple
 
+from ..dtypes import ITEMSIZE
 from .declare import Element, statistic
 from .elementary import real, reciprocal_of_power
-from .sums import bound, common_unit, is_far, is_tame, may_have_left_range, unit_for
+from .sums import bound, common_unit, integer_total, is_far, is_tame, may_have_left_range, unit_for
 from .values import (
     EXTENT,
     SAMPLED,
@@ -115,8 +116,18 @@ def merge_moments(parts: Moments) -> Moments:
     return _from_sums(size, unit, pivot, total(weight * gap), second)
 
 
+def _of_bytes(x: Value) -> Moments:
+    """Exact, so the pivot can be taken out afterwards."""
+    wide = x.astype("int32")
+    first, second = integer_total(wide), integer_total(wide * wide)
+    pivot = (real(first) / EXTENT + 256.5).astype("int64") - 256  # The nearest integer.
+    drift = first - pivot * EXTENT
+    sums = map(real, (pivot, drift, second - pivot * (first + drift)))
+    return _from_sums(EXTENT, real(x).like(1), *sums)
+
+
 def _all(x: Element) -> Moments:
-    return _moments(real(x), skip_nan=False)
+    return _of_bytes(x) if ITEMSIZE[x.dtype] == 1 else _moments(real(x), skip_nan=False)
 
 
 def _present(x: Element) -> Moments:

@@ -67,7 +67,14 @@ def merge_scaled(parts: Scaled, power: int = 1) -> Scaled:
     return Scaled(unit, total(term))
 
 
+def integer_total(term: Value) -> Value:
+    """The exact sum of 16-bit numbers. A block of them fits 32 bits, which have twice the lanes."""
+    return fold("add", term.astype("int32"), "int64")
+
+
 def _real_sum(x: Element) -> Scaled:
+    if ITEMSIZE[x.dtype] <= 2:
+        return Scaled(real(x).like(1), real(integer_total(x)))
     return scaled_sum(real(x), is_tame(real(x)))
 
 
@@ -106,9 +113,7 @@ def _exact_type(x: Value) -> str:
 
 def _integer_sum(x: Element) -> Plain:
     result = _exact_type(x)
-    # One block of 16-bit numbers cannot overflow 32 bits, and there are twice as many lanes.
-    term = x.astype("int32" if ITEMSIZE[x.dtype] <= 2 else result)
-    return Plain(fold("add", term, result))
+    return Plain((integer_total(x) if ITEMSIZE[x.dtype] <= 2 else total(x.astype(result))).astype(result))
 
 
 INTEGER_SUM = statistic("integer_sum", _integer_sum, lambda parts: Plain(total(parts.value)))

@@ -105,13 +105,13 @@ class Sizing(NamedTuple):
             return 1
         wasteful = columns < 0.8 * round_up(columns, self.lanes)
         if not self.program.passes:
-            wasteful = wasteful or columns < (512 if self.decisions["stream"] else 4 * self.lanes)
+            wasteful = wasteful or columns < (512 if self.decisions["stream"] else 16 * self.lanes)
         if not wasteful or not frame.length.continues(
             frame.kept, named(self.program, Role.ELEMENT)
         ):
             return 1
         fold = self.lanes // math.gcd(self.lanes, columns)
-        while fold * columns <= (256 if self.program.passes else 512):
+        while fold * columns <= (128 if self.program.passes else 512):
             fold *= 2
         fold = min(fold, TILE_CAPACITY // columns)
         return fold if frame.length.size >= 8 * fold else 1
@@ -150,7 +150,7 @@ class Sizing(NamedTuple):
         if not (starved or overflows or inexact or fold > 1):
             return (lifted, None) if lifted else None
 
-        limit = SECOND_PASS_BYTES // 4 if self.rereads else PART_BYTES
+        limit = SECOND_PASS_BYTES // 4 if self.program.sweeps[1:] else PART_BYTES
         parts = max(-(-unit_bytes // limit), -(-2 * CORES // units) if self.parallel else 1)
         parts = min(
             round_up(parts, CORES if self.parallel else 1), unit_bytes // SMALLEST_PART_BYTES

@@ -76,18 +76,21 @@ def fit(box: Box, program: Program, lanes: int, patterns: tuple[str, ...]) -> Fr
         outer = [axis for axis in free if axis is not kept]
 
     spread = steps == {0}
-    if not inner.reduced:
-        wide = kept.size >= min(8 * lanes, 0.75 * round_up(kept.size, 4 * lanes))
-        pattern = "columns" if wide or "narrow_columns" not in patterns else "narrow_columns"
-    elif (
+    single = length is UNIT and bool(program.passes) and not parameters  # Rows of one element.
+    if (
         "short_rows" in patterns
+        and (inner.reduced or single)
         and length.size <= LONGEST_SHORT_ROW
         and planes is UNIT
         and kept.size >= 2 * lanes
-        and kept.continues(length, elements)
+        and (single or kept.continues(length, elements))
         and not any(kept.stride(name) for name in parameters)
     ):
         pattern, spread = "short_rows", bool(parameters)
+    elif not inner.reduced:
+        wide = kept.size >= min(8 * lanes, 0.75 * round_up(kept.size, 4 * lanes))
+        suited = ("columns", "narrow_columns") if wide else ("narrow_columns", "columns")
+        pattern = next(name for name in suited if name in patterns)
     elif (
         "medium_rows" in patterns
         and planes is UNIT

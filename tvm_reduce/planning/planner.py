@@ -53,7 +53,7 @@ class Step(NamedTuple):
     def patterns(self) -> tuple[str, ...]:
         """The patterns worth a kernel of their own. Others stand in for the rest."""
         if self.is_minor:
-            return ("rows", "long_rows", "columns")
+            return ("rows", "long_rows", "narrow_columns")
         unused = {"short_rows"} if OPS[self.op].for_training else set()
         if self.stage == "apply":
             unused = {"short_rows", "medium_rows", "narrow_columns"}
@@ -157,8 +157,6 @@ class Planner:
         axes = tuple(axis._replace(size=size) for axis, size in zip(with_parts.axes, sizes))
         others = {name: name for name in box.starts if not name.startswith("state")}
         merging = Box(axes, with_parts.starts).renamed(others | _as("state", parts))
-        if step._replace(stage="finish").program.results:
-            self.plan(step._replace(stage="finish"), merging)
         if step.program.maps:
             kept = [1 if axis.reduced else axis.size for axis in box.axes]
             merged, totals = self._with_states(step, merging, kept)
@@ -167,7 +165,12 @@ class Planner:
                 partial._replace(stage="finish"), merged.renamed(states | _as("result", totals))
             )
             applying = box.with_dense({name: merged.starts[name] for name in totals}, kept)
-            self.plan(step._replace(stage="apply"), applying.renamed(others | _as("state", totals)))
+            applying = applying.renamed(others | _as("state", totals))
+            self.plan(step._replace(stage="apply"), applying)
+            axes = tuple(axis._replace(size=size) for axis, size in zip(applying.axes, kept))
+            merging = Box(axes, applying.starts)
+        if step._replace(stage="finish").program.results:
+            self.plan(step._replace(stage="finish"), merging)
 
     def _map(self, step: Step, sizing: Sizing) -> None:
         box = sizing.box
