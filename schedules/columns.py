@@ -10,9 +10,7 @@ from tvm import te, tirx
 from ..compiler.expressions import Expr, index
 from ..compiler.nest import cursor
 from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span, vectorize
-from ..kernel import LENGTH
 from ..maths.program import Pass
-from ..maths.values import Value
 from .grid import ceil_div
 from .tile import ALWAYS, Place, Tile, fold_types
 
@@ -76,16 +74,3 @@ class Columns(Tile):
             self.accumulate(sweep, results, span(start, width), first, last)
 
         self.across(width, start, group)
-
-    def map(self, name: str, value: Value) -> None:
-        with (
-            self.nest.loop("plane", self.planes) as plane,
-            self.nest.loop("row", self.length) as row,
-        ):
-            self.write_run(
-                name,
-                value,
-                self.outputs,
-                lambda start, lane: Place(start, plane, row, lane),
-                self.strides[name][LENGTH],
-            )

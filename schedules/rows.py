@@ -6,7 +6,6 @@ shuffles that fold their lanes. Planes are rows with a second, outer reduced axi
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import tvm_ffi
@@ -15,9 +14,7 @@ from tvm import te, tirx
 from ..compiler.expressions import Expr, index, neutral
 from ..compiler.nest import Buffer, Stmt, sequence
 from ..compiler.stages import factored, merge_lanes, schedule_of, span, substitute, vectorize
-from ..kernel import KEPT
 from ..maths.program import Pass
-from ..maths.values import Value
 from .grid import ceil_div
 from .space import CHAIN
 from .tile import ALWAYS, Place, Tile, fold_types
@@ -44,7 +41,8 @@ class Rows(Tile):
         single = self._sample() if sweep.sample else self._single_block(width)
         with self.nest.loop("group", ceil_div(self.outputs, rows)) as group:
             first_row = self.nest.let("first_row", group * rows)
-            with self._holding([fold.args[0] for fold in sweep.folds], first_row, rows):
+            own = [self._row(first_row + row) for row in range(rows)]
+            with self.holding([fold.args[0] for fold in sweep.folds], own):
                 for block, first, last in (
                     [(single, ALWAYS, ALWAYS)] if single else self._blocks(width)
                 ):
@@ -54,20 +52,6 @@ class Rows(Tile):
     def _row(self, number: Expr) -> Expr:
         """A last, short group repeats its last row."""
         return tirx.min(number, self.outputs - 1)
-
-    @contextmanager
-    def _holding(self, terms: list[Value], first_row: Expr, rows: int) -> Iterator[None]:
-        """Keep what `terms` need of these rows in registers. LLVM would load it at every step."""
-        for value in self.per_output_inputs(terms):
-            self.held[value] = own = self.nest.registers("held", value.dtype, rows)
-            for row in range(rows):
-                self.nest.add(
-                    tirx.BufferStore(
-                        own, self.stored[value][self._row(first_row + row)], [index(row)]
-                    )
-                )
-        yield
-        self.held.clear()
 
     def _single_block(self, width: int) -> Block | None:
         """The whole row, if it is known to be one block."""
@@ -94,7 +78,9 @@ class Rows(Tile):
                 vector_step=width,
                 rest=let("rest", tirx.truncmod(count, width)),
             )
-            last = tirx.all(self.planes <= (stack + 1) * planes, self.length <= (stretch + 1) * reach)
+            last = tirx.all(
+                self.planes <= (stack + 1) * planes, self.length <= (stretch + 1) * reach
+            )
             yield block, stack + stretch < 1, last
 
     def _sample(self) -> Block:
@@ -174,20 +160,6 @@ class Rows(Tile):
             )
             for (kind, _), home in zip(types, homes)
         ]
-
-    def map(self, name: str, value: Value) -> None:
-        with (
-            self.nest.loop("row", self.outputs) as row,
-            self._holding([value], row, 1),
-            self.nest.loop("plane", self.planes) as plane,
-        ):
-            self.write_run(
-                name,
-                value,
-                self.length,
-                lambda start, lane: Place(row, plane, start, lane),
-                self.strides[name][KEPT],
-            )
 
 
 class MediumRows(Rows):

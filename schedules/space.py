@@ -91,9 +91,9 @@ def space(task: Task) -> Space:
     choices["stream"] = (1, 0) if program.maps and task.size == "memory" else (0,)
     if task.pattern.endswith("columns"):
         # Tuning sees warm data, but the hardware cannot follow columns that are not in cache.
-        choices["prefetch"] = (FAR, NEAR) if task.size == "memory" else (NEAR, FAR)
+        choices["prefetch"] = (FAR, NEAR, NONE) if task.size == "memory" else (NEAR, FAR)
     elif task.size == "memory":
-        choices["prefetch"] = (NEAR, FAR, NONE)
+        choices["prefetch"] = (FAR, NEAR, NONE)
     idle = ["unroll", "claim"] * (not program.maps) + ["rows", "vectors"] * (not program.passes)
     return choices | {name: choices[name][:1] for name in idle}
 

@@ -20,6 +20,7 @@ from ..compiler.stages import elementwise, span
 from ..cpu import Cpu
 from ..kernel import (
     KEPT,
+    LENGTH,
     POSITION,
     TILE_CAPACITY,
     Decisions,
@@ -67,10 +68,6 @@ class Tile(Grid):
     @abstractmethod
     def fold(self, sweep: Pass) -> None:
         """Run one pass over the tile, and give each block's result to `accumulate`."""
-
-    @abstractmethod
-    def map(self, name: str, value: Value) -> None:
-        """Write `value` for every element of the tile."""
 
     def run(self) -> None:
         usual, doubts = self.program.usual
@@ -184,6 +181,16 @@ class Tile(Grid):
         below = walk(terms, stop=lambda value: value.level < Level.ELEMENT)
         return [value for value in below if value.level is Level.OUTPUT]
 
+    @contextmanager
+    def holding(self, terms: Iterable[Value], outputs: Sequence[Expr]) -> Iterator[None]:
+        """Keep what `terms` need of these outputs in registers. LLVM would load it at every step."""
+        for value in self.per_output_inputs(terms):
+            self.held[value] = own = self.nest.registers("held", value.dtype, len(outputs))
+            for slot, output in enumerate(outputs):
+                self.nest.add(tirx.BufferStore(own, self.stored[value][output], [index(slot)]))
+        yield
+        self.held.clear()
+
     def _prepare(self, terms: Iterable[Value]) -> None:
         """Compute, once per output, what `terms` would otherwise compute once per element."""
         needed = [value for value in self.per_output_inputs(terms) if value not in self.stored]
@@ -280,17 +287,35 @@ class Tile(Grid):
             prefetches += [Prefetch(name, ahead, 3, write=True) for name in written]
         return prefetches
 
-    def write_run(
-        self, name: str, value: Value, count: Expr, at: Callable[[Expr, Expr], Place], pitch: Expr
-    ) -> None:
-        """Write `count` consecutive elements, `pitch` before the next run; `at` places a vector."""
-        start, vectors = cursor(), self.decisions["unroll"]
-        place = (self.memory.arrays[name], self.offset(name, at(start, 0)))
-        stage = elementwise(
-            vectors, self.lanes, lambda lane: [self.express(value, at(start, lane))], [place]
-        )
-        run = Run(stage, start, vectors * self.lanes, count, self.prefetch_in(None))
+    def map(self, name: str, value: Value) -> None:
+        """Write `value` for every element of the tile."""
+        with self.nest.loop("plane", self.planes) as plane:
+            self._map_plane(name, value, plane)
+
+    def _map_plane(self, name: str, value: Value, plane: Expr) -> None:
+        across = self.across_outputs
+        count, length = (self.length, self.outputs) if across else (self.outputs, self.length)
+        result, vectors = self.memory.arrays[name], self.decisions["unroll"]
         if self.decisions["stream"]:
-            stream_run(self.nest, self.memory, run, name, self.offset(name, at(index(0), 0)), pitch)
-        else:
-            store_run(self.nest, self.memory, run)
+            seam = self.nest.stack_array("seam", str(result.ty.dtype), 2 * vectors * self.lanes)
+        with self.nest.loop("run", count) as number, self.holding([value] * (not across), [number]):
+
+            def at(start: Expr, lane: Expr = 0) -> Place:
+                output, position = (start, number) if across else (number, start)
+                return Place(output, plane, position, lane)
+
+            run = Run(
+                result,
+                self.nest.let("offset", self.offset(name, at(index(0)))),
+                length,
+                vectors,
+                self.lanes,
+                lambda start, lane: self.express(value, at(start, lane)),
+                self.prefetch_in(None),
+            )
+            if self.decisions["stream"]:
+                dense = tirx.EQ(self.strides[name][LENGTH if across else KEPT], length)
+                neighbours = (tirx.all(dense, number > 0), tirx.all(dense, number < count - 1))
+                stream_run(self.nest, self.memory, run, seam, *neighbours)
+            else:
+                store_run(self.nest, self.memory, run)

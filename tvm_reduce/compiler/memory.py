@@ -56,7 +56,7 @@ class Memory:
         mask = lane_mask(valid, int(ramp.lanes))
         return tirx.Evaluate(tirx.op.masked_store(buffer, value, ramp, mask))
 
-    def _stream(self, buffer: Buffer, value: Expr, ramp: Expr) -> Stmt:
+    def stream(self, buffer: Buffer, value: Expr, ramp: Expr) -> Stmt:
         """A store that bypasses the cache. The address must start a cache line."""
         dtype, lanes = str(buffer.ty.dtype), int(ramp.lanes)
         name = f"stream_{dtype}x{lanes}"
@@ -137,7 +137,7 @@ class Memory:
             if self._name_of(store.buffer) is None:
                 return store
             if stream:
-                return self._stream(store.buffer, store.value, store.indices[0])
+                return self.stream(store.buffer, store.value, store.indices[0])
             return self.store(store.buffer, store.value, store.indices[0], left(store.indices[0]))
 
         def on_copy(let: Expr) -> Expr:

@@ -113,7 +113,9 @@ def _exact_type(x: Value) -> str:
 
 def _integer_sum(x: Element) -> Plain:
     result = _exact_type(x)
-    return Plain((integer_total(x) if ITEMSIZE[x.dtype] <= 2 else total(x.astype(result))).astype(result))
+    return Plain(
+        (integer_total(x) if ITEMSIZE[x.dtype] <= 2 else total(x.astype(result))).astype(result)
+    )
 
 
 INTEGER_SUM = statistic("integer_sum", _integer_sum, lambda parts: Plain(total(parts.value)))

@@ -120,7 +120,7 @@ class Planner:
             frame = fit(box, program, lanes, step.patterns[1:])
             decisions = self.decide(self._kernel(step, frame).task)
         run = frame.kept.size if frame.is_columns else frame.length.size
-        if not (self.may_stream and program.maps and (run >= 256 or not program.passes)):
+        if not (self.may_stream and program.maps and run >= 4 * lanes):
             decisions = {**decisions, "stream": 0}
         return Sizing(box, frame, program, decisions, lanes, self._threads(program, box) > 1)
 
