@@ -183,7 +183,7 @@ class Tile(Grid):
 
     @contextmanager
     def holding(self, terms: Iterable[Value], outputs: Sequence[Expr]) -> Iterator[None]:
-        """Keep what `terms` need of these outputs in registers. LLVM would load it at every step."""
+        """Keep what `terms` need of these outputs in registers. LLVM would reload it each step."""
         for value in self.per_output_inputs(terms):
             self.held[value] = own = self.nest.registers("held", value.dtype, len(outputs))
             for slot, output in enumerate(outputs):

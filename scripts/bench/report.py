@@ -10,7 +10,7 @@ from statistics import geometric_mean
 
 from tvm_reduce.cpu import host
 
-from .cases import ALL_OPS, CORE, Case
+from .cases import ALL_OPS, CORE, SIZE_CLASSES, Case
 from .libraries import LIMITS, OURS, PEERS
 
 EAGER = ("NumPy", "PyTorch")
@@ -71,7 +71,7 @@ def _summary(results: Sequence[Result]) -> str:
         ("all, called on tensors", "fastest peer", forward, PEERS, "ours (tensors)"),
         *(
             (size, "fastest peer", where(lambda c, s=size: c.size_class == s), PEERS, "")
-            for size in ("tiny", "cache", "memory")
+            for size in SIZE_CLASSES
         ),
         *(
             (name, "fastest peer", where(lambda c, n=name: CORE[c.op] == n, core), PEERS, "")
@@ -161,17 +161,17 @@ def chart(results: Sequence[Result], path: Path) -> None:
     figure = Figure(figsize=(8, 7.5), layout="constrained")
     axes = figure.subplots()
     axes.barh(ops, [means[op] - 1 for op in ops], left=1, color="#b9d3ea", label="geometric mean")
-    for size, marker, colour in (
-        ("tiny", "x", "#8a8a8a"),
-        ("cache", "o", "#1f5f99"),
-        ("memory", "s", "#d9731a"),
+    for size, label, marker, colour in (
+        ("tiny", "under 16 KiB", "x", "#8a8a8a"),
+        ("small", "under 1 MiB", "^", "#2e8b57"),
+        ("cache", "in cache", "o", "#1f5f99"),
+        ("memory", "out of cache", "s", "#d9731a"),
     ):
         points = [
             (each.speed_up(), ops.index(each.case.op))
             for each in forward
             if each.case.size_class == size
         ]
-        label = {"tiny": "tiny array", "cache": "in cache", "memory": "out of cache"}[size]
         axes.scatter(
             *zip(*points) if points else ([], []),
             s=16,

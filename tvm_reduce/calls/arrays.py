@@ -32,7 +32,7 @@ class Kind(NamedTuple):
 def _numpy_allocator(template: Array) -> Callable[[], Array]:
     if template.flags.c_contiguous:
         return partial(np.empty, template.shape, template.dtype)
-    return partial(np.ndarray, template.shape, template.dtype, None, 0, template.strides)
+    return partial[Array](np.ndarray, template.shape, template.dtype, None, 0, template.strides)
 
 
 def _check_writable(array: Array, name: str) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from ..dtypes import numpy_dtype

@@ -57,7 +57,7 @@ class _Tasks:
         return (
             results
             if self.step.program.maps
-            else _packed(self.step, results if type(results) is list else [results])
+            else _packed(self.step, results if type(results) is tuple else [results])
         )
 
     def reduce(self, block: Any, block_info: Any) -> Array:
@@ -121,7 +121,7 @@ def run(
     binding, step = bind(form, x.shape), step_for(op, x.dtype.name)
     if not x.size:
         results = dispatch.run(op, form, np.empty(x.shape, x.dtype), scalars)
-        return list(map(da.asarray, results)) if type(results) is list else da.asarray(results)
+        return tuple(map(da.asarray, results)) if type(results) is tuple else da.asarray(results)
     if any(0 in sizes for sizes in x.chunks):
         x = x.rechunk(tuple(tuple(size for size in sizes if size) for sizes in x.chunks))
 
@@ -155,5 +155,5 @@ def run(
     packed = (
         packed if binding.result_shape == binding.view_of(Role.OUTPUT) else packed.squeeze(axes)
     )
-    results = [packed[name] for name in dtype.names or ()]
+    results = tuple(packed[name] for name in dtype.names or ())
     return results if len(results) > 1 else results[0]

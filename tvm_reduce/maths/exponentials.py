@@ -68,7 +68,8 @@ def _careful_excess(x: Element) -> Excess:
     return Excess(top, rest)
 
 
-EXCESS = statistic("excess", _careful_excess, _merge_excess, "exp")
+EXCESS = statistic("excess", _excess, _merge_excess, "exp")
+CAREFUL_EXCESS = statistic("careful_excess", _careful_excess, _merge_excess, "exp")
 
 
 class Target(NamedTuple):

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from .declare import Element, IndexPerOutput, Integer, Parameter, PerOutput, Scalar, op
-from .elementary import log, log1p, power_of_two_below, real, reciprocal_of_power
+from .elementary import log1p, power_of_two_below, real, reciprocal_of_power
 from .exponentials import (
+    CAREFUL_EXCESS,
     EXCESS,
     EXPONENTIALS,
     TALLY,
@@ -103,14 +104,14 @@ for _order, _norm in NORMS.items():
     _declare_norm(_order, _norm)
 
 
-@op(EXCESS)
+@op(CAREFUL_EXCESS)
 def logsumexp(state: Excess) -> Value:
     return state.top.like(log1p(state.rest) + state.top)
 
 
-@op(EXPONENTIALS, family="softmax")
-def log_softmax(state: Exponentials, x: Element) -> Value:
-    return (real(x) - state.top) - log(state.total)
+@op(EXCESS, family="softmax")
+def log_softmax(state: Excess, x: Element) -> Value:
+    return (real(x) - state.top) - where(state.top < math.inf, log1p(state.rest), math.nan)
 
 
 @op(EXPONENTIALS, family="softmax")
