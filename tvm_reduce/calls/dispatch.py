@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +73,34 @@ def _layout(array: Any) -> Layout:
     return kind.layout(array) if kind else (None,) if array is None else UNUSUAL
 
 
+def layouts_of(*arrays: Any) -> Layout:
+    """Empty if any is unusual."""
+    found: Layout = ()
+    for each in arrays:
+        if (layout := _layout(each)) is UNUSUAL:
+            return ()
+        found += layout
+    return found
+
+
+def _key(op: str, form: Form, *arrays: Any) -> Layout:
+    """What `run` looks up. Empty if the call cannot be kept."""
+    try:
+        hash(form)
+    except TypeError:
+        return ()
+    layouts = layouts_of(*arrays)
+    return layouts and (op, form, *layouts)
+
+
+def _remembered(key: Layout, call: Repeat) -> Repeat:
+    if len(_calls) >= MOST_CALLS:
+        _calls.clear()
+    if key:
+        _calls[key] = call
+    return call
+
+
 def run(
     op: str,
     form: Form,
@@ -109,6 +136,9 @@ def _unusual(
     if out is None and is_tensor(x) and any(map(is_recorded, (x, *parameters))):
         from ..integrations import autograd
 
+        key = () if autograd.is_watched() else _key(op, form, x, *parameters)
+        if key and (call := autograd.repeat_of(op, form, x, parameters)):
+            return _remembered(key, call)(x, parameters, scalars, None)
         return autograd.run(op, form, x, scalars, parameters)
     if is_tensor(x) and (compiler := sys.modules["torch"].compiler).is_compiling():
         return compiler.disable(run)(op, form, x, scalars, out, parameters)  # It has an `out`.
@@ -122,17 +152,23 @@ def _unusual(
         None if each is None else plain(each, name) for each, name in zip(parameters, names)
     ]
     target = None if out is None else destination(out, "out")
-    layouts = [_layout(each) for each in (x, *parameters, *[target] * (out is not None))]
-    key = () if UNUSUAL in layouts else (op, form, *chain.from_iterable(layouts))
-    try:
-        call = _calls.get(key)
-    except TypeError:
-        key, call = (), None
-    if call is None:
-        call = _prepare(Site(Prepared(op, form, x, parameters), form, x, parameters, target))
-        if len(_calls) >= MOST_CALLS:
-            _calls.clear()
-        if key:
-            _calls[key] = call
+    key = _key(op, form, x, *parameters, *[target] * (out is not None))
+    call = _calls.get(key) or _remembered(
+        key, _prepare(Site(Prepared(op, form, x, parameters), form, x, parameters, target))
+    )
     result = call(x, parameters, scalars, target)
     return out if out is not None and result is target else result
+
+
+def repeater() -> Callable[..., Any]:
+    """A `run` without `out` or lookup, for a caller that always gives an op the same layouts."""
+    known: dict[str, Repeat | None] = {}
+
+    def again(op: str, form: Form, x: Any, scalars: tuple[float, ...], parameters: Any) -> Any:
+        if call := known.get(op):
+            return call(x, parameters, scalars, None)
+        results = run(op, form, x, scalars, None, parameters)
+        known[op] = _calls.get(_key(op, form, x, *parameters))
+        return results
+
+    return again

@@ -21,16 +21,16 @@ _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _grad_enabled = torch.is_grad_enabled
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     return _is_compiling() or _is_tracing() or forward_ad._current_level >= 0
 
 
 def _layout(tensor: torch.Tensor) -> Layout:
-    if (tensor.requires_grad and _grad_enabled()) or not tensor.is_cpu or tensor.is_neg():
-        return UNUSUAL
     try:
         # A tensor without storage of its own has no address.
-        return (tensor.dtype, tensor.shape, tensor.stride()) if tensor.data_ptr() else UNUSUAL
+        if not tensor.is_cpu or tensor.is_neg() or not tensor.data_ptr():
+            return UNUSUAL
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad and _grad_enabled()
     except RuntimeError:
         return UNUSUAL
 
@@ -79,5 +79,5 @@ def _before_writing(tensor: torch.Tensor, name: str) -> None:
 
 
 KINDS[torch.Tensor] = KINDS[torch.nn.Parameter] = Kind(
-    _layout, _is_watched, "{}.data_ptr()", _view, _allocator, _before_writing
+    _layout, is_watched, "{}.data_ptr()", _view, _allocator, _before_writing
 )

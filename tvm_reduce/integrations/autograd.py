@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ..calls import dispatch
-from ..calls.arrays import dtype_of, plain
+from ..calls.arrays import Layout, dtype_of, plain
 from ..calls.forms import Form, bind
 from ..calls.prepared import step_for
+from ..calls.repeats import Repeat
+from ..calls.tensors import is_watched
 from ..dtypes import FLOATS
 from ..losses import cross_entropy
 from ..maths.declare import Role
 from ..planning.pieces import dense_strides, memory_order
-from .backward import SAVING, Call, gradients
+from .backward import KERNEL_RULES, SAVING, Derivative
 
 MOST_PARAMETERS = 6
 _LOSS = "_of_losses"
@@ -34,16 +36,15 @@ def _unrecorded(
 
 def _compute(
     op: str, form: Form, x: Tensor, scalars: Sequence[float], parameters: Sequence[Any]
-) -> Sequence[Tensor]:
+) -> Any:
     if op.endswith(_LOSS):
         options = {
             "axis": form[1],
             "ignore_index": int(scalars[0]),
             "reduction": op.removesuffix(_LOSS),
         }
-        return [cross_entropy(x, parameters[0], **options)]
-    results = _unrecorded(op, form, x, scalars, parameters)
-    return results if type(results) is tuple else [results]
+        return cross_entropy(x, parameters[0], **options)
+    return _unrecorded(op, form, x, scalars, parameters)
 
 
 def _form(name: str, axis: Sequence[int] | None, option: int) -> Form:
@@ -74,6 +75,7 @@ def operator(
     ]
     with torch.autocast("cpu", enabled=False):
         results = _compute(op, _form(form, axis, option), x.detach(), scalars, own)
+    results = results if type(results) is tuple else (results,)
     return [
         each if role is Role.ELEMENT else each.contiguous()
         for each, (_, role, _) in zip(results, program.results)
@@ -95,87 +97,91 @@ def _shapes(
     ]
 
 
-def _save(
-    ctx: Any,
-    op: str,
-    form: Form,
-    scalars: Sequence[float],
-    inputs: Sequence[Any],
-    results: Sequence[Tensor],
-) -> None:
-    ctx.call, ctx.count = (op, form, tuple(scalars)), len(inputs)
-    ctx.shape, ctx.dtype = inputs[0].shape, inputs[0].dtype
-    ctx.set_materialize_grads(False)
-    # Whatever is saved may no longer be changed in place, so save only what backward reads.
-    if op.endswith("_saving"):
-        ctx.mark_non_differentiable(*results[1:])
-        inputs, results = (*inputs[:2], *[None] * (len(inputs) - 2)), (None, *results[1:])
-    elif op in ("softmax", "log_softmax"):
-        inputs = (None,)
-    else:
-        results = ()
-        if op in ("sum", "mean"):
-            inputs = (None,)
-        elif op == "batch_norm":  # A training call may move the running statistics meanwhile.
-            inputs = (*inputs[:3], *(each.clone() for each in inputs[3:]))
-    ctx.save_for_backward(*inputs, *results)
-
-
-def _backward(
-    ctx: Any, upstream: Sequence[Any], wanted: Sequence[bool], through: Callable[..., Any]
-) -> list[Any]:
-    if all(each is None for each in upstream):
-        return [None] * ctx.count
-    saved, (op, form, scalars) = ctx.saved_tensors, ctx.call
-    call = Call(
-        op,
-        form,
-        scalars,
-        ctx.shape,
-        ctx.dtype,
-        saved[: ctx.count],
-        saved[ctx.count :],
-        wanted,
-        through,
-    )
-    found = gradients(call, upstream)
-    return [*found, *[None] * (ctx.count - len(found))]
-
-
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     op, form, axis, option, scalars, *tensors = inputs
-    _save(
-        ctx,
-        op,
-        _form(form, axis, option),
-        scalars,
-        tensors[: len(_operands(op, tensors[0]).inputs)],
-        output,
-    )
+    ctx.derivative = derivative = Derivative(op, _form(form, axis, option), tensors[0])
+    shown, statistics = derivative.split(output)
+    saved = derivative.save(tensors[: len(_operands(op, tensors[0]).inputs)], shown)
+    ctx.scalars, ctx.counts = tuple(scalars), (len(shown), len(saved))
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:] if statistics else ())
+    ctx.save_for_backward(*saved, *statistics)
     ctx.unused = [
         [None] * len(each) if isinstance(each, list) and not each else None for each in inputs[:5]
     ]
 
 
 def _operator_backward(ctx: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
-    found = _backward(ctx, upstream, ctx.needs_input_grad[5:], run)
-    return *ctx.unused, *found, *[None] * (1 + MOST_PARAMETERS - len(found))
+    (shown, count), saved, wanted = ctx.counts, ctx.saved_tensors, ctx.needs_input_grad[5:]
+    return *ctx.unused, *ctx.derivative.gradients(
+        upstream[:shown], ctx.scalars, saved[:count], saved[count:], wanted, run
+    )
 
 
 operator.register_autograd(_operator_backward, setup_context=_save_for_operator)
 
 
+class _Repeated(Derivative):
+    """A derivative that is kept for one layout of the inputs, with the calls that it makes."""
+
+    def __init__(self, op: str, form: Form, x: Tensor) -> None:
+        super().__init__(op, form, x)
+        self.forward = dispatch.repeater()
+        self._backward: dict[Layout, Callable[..., Any]] = {}
+
+    def backward(self, grad: Any, saved: Sequence[Any]) -> Callable[..., Any]:
+        # Hooks, or an assignment to `data`, may have changed the saved tensors' layouts.
+        key = self.op in KERNEL_RULES and not is_watched() and dispatch.layouts_of(grad, *saved)
+        if not key:
+            return _unrecorded
+        return self._backward.get(key) or self._backward.setdefault(key, dispatch.repeater())
+
+
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: str, form: Form, scalars: Sequence[float], *inputs: Any) -> Any:
-        results = _compute(op, form, inputs[0], scalars, inputs[1:])
-        _save(ctx, op, form, scalars, inputs, results)
-        return tuple(results)
+    def forward(ctx: Any, derivative: Derivative, scalars: Sequence[float], *inputs: Any) -> Any:
+        through = derivative.forward if type(derivative) is _Repeated else _compute
+        results = through(derivative.op, derivative.form, inputs[0], scalars, inputs[1:])
+        shown, statistics = derivative.split(results if type(results) is tuple else (results,))
+        # Nothing else can reach the statistics, so autograd need not watch them.
+        ctx.call = (derivative, scalars, statistics)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*derivative.save(inputs, shown))
+        if len(shown) == 1:
+            return shown[0]
+        ctx.mark_non_differentiable(*shown[1:] if statistics else ())
+        return shown
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        through = run if torch.is_grad_enabled() else _unrecorded
-        return None, None, None, *_backward(ctx, upstream, ctx.needs_input_grad[3:], through)
+        (derivative, scalars, statistics), saved = ctx.call, ctx.saved_tensors
+        if torch.is_grad_enabled():
+            through = run
+        elif type(derivative) is _Repeated:
+            through = derivative.backward(upstream[0], saved)
+        else:
+            through = _unrecorded
+        wanted = ctx.needs_input_grad[2:]
+        found = derivative.gradients(upstream, scalars, saved, statistics, wanted, through)
+        return None, None, *found
+
+
+_apply_to_plain_tensors = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+"""Skips the search for `torch.func`'s wrappers, which takes as long as a small kernel."""
+
+
+def _saving(op: str) -> str:
+    return f"{op}_saving" if op in SAVING else op
+
+
+def repeat_of(op: str, form: Form, x: Tensor, parameters: Sequence[Any]) -> Repeat | None:
+    """`run`, for any tensors of these layouts that need gradients. None if they need converting."""
+    if not x.is_floating_point() or not all(isinstance(p, Tensor | None) for p in parameters):
+        return None
+    derivative = _Repeated(_saving(op), form, x)
+    return lambda x, parameters, scalars, _: _apply_to_plain_tensors(
+        derivative, scalars, x, *parameters
+    )
 
 
 def _as_tensor(parameter: Any) -> Tensor:
@@ -195,25 +201,21 @@ def run(
         each if each is None or isinstance(each, Tensor) else _as_tensor(each)
         for each in parameters
     ]
-    shown = None
     differentiable = torch.is_grad_enabled() and (
         x.requires_grad or any(each is not None and each.requires_grad for each in parameters)
     )
     if differentiable and not x.is_floating_point():
         x = x.double()  # The backward kernels read x and its gradient in one dtype.
     # A trace must come out the same with and without gradients.
-    if op in SAVING and (differentiable or torch.jit.is_tracing()):
-        op, shown = f"{op}_saving", SAVING[op]
-    if not _is_real(x):
-        name, axis, option, _ = form
-        axes = axis if axis is None else list(axis) if isinstance(axis, tuple) else [axis]
-        padding = [None] * (MOST_PARAMETERS - len(parameters))
-        results = operator(
-            op, name, axes, int(option), [float(each) for each in scalars], x, *parameters, *padding
-        )
-    elif differentiable:
-        results = _Eager.apply(op, form, scalars, x, *parameters)
-    else:
-        results = _compute(op, form, x, scalars, parameters)
-    results = results[:shown]
-    return results if len(results) > 1 else results[0]
+    own = _saving(op) if differentiable or torch.jit.is_tracing() else op
+    if _is_real(x):
+        if differentiable:
+            return _Eager.apply(Derivative(own, form, x), scalars, x, *parameters)
+        return _compute(op, form, x, scalars, parameters)
+    name, axis, option, _ = form
+    axes = axis if axis is None else list(axis) if isinstance(axis, tuple) else [axis]
+    padding = [None] * (MOST_PARAMETERS - len(parameters))
+    results = operator(
+        own, name, axes, int(option), [float(each) for each in scalars], x, *parameters, *padding
+    )[: SAVING.get(op)]
+    return tuple(results) if len(results) > 1 else results[0]

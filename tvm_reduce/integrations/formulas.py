@@ -32,7 +32,7 @@ class _Slopes:
     """How each result changes with each element of x."""
 
     def __init__(self, call: Call, binding: Binding) -> None:
-        self.call, self.binding, self.x = call, binding, _wide(call.inputs[0])
+        self.call, self.binding, self.x = call, binding, _wide(call.saved[0])
         self.size = math.prod(call.shape[axis] for axis in binding.axes)
 
     def reduced(self, op: str, of: Tensor, *scalars: float) -> Tensor:
@@ -121,7 +121,7 @@ def _normalize(slopes: _Slopes, grad: Tensor) -> Sequence[Any]:
 def _per_channel(slopes: _Slopes, grad: Tensor) -> Sequence[Any]:
     """`affine_channel`, and `batch_norm` on running statistics."""
     view, wanted = slopes.binding.view_of(Role.OUTPUT), slopes.call.wanted
-    weight, _, *running = (_wide(each, view) for each in slopes.call.inputs[1:])
+    weight, _, *running = (_wide(each, view) for each in slopes.call.saved[1:])
     if any(wanted[3:5]):
         raise RuntimeError("batch_norm has no gradient for its running statistics")
     factor: Any = (running[1] + slopes.call.scalars[0]).rsqrt() if running else 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .declare import Element, IndexPerOutput, Integer, Parameter, PerOutput, Scalar, op, statistic
 from .elementary import exp, reciprocal_of_power
-from .exponentials import EXPONENTIALS, Exponentials, is_target
+from .exponentials import EXPONENTIALS, Exponentials, exp_below, is_target
 from .moments import MOMENTS, Moments
 from .norms import SQUARES
 from .ops import batch_norm_training, inverse_spread, layer_norm, rms_norm
@@ -43,7 +43,7 @@ def cross_entropy_backward(
 ) -> Value:
     # An ignored row may hold anything, and must still get zeros.
     used_bits = where(target.equals(ignore_index), 0, x.bits.like(-1))
-    spread = exp(x - state.top) * (grad / state.total)
+    spread = exp_below(state.top, x) * (grad / state.total)
     return (where(is_target(target), spread - grad, spread).bits & used_bits).view(x.dtype)
 
 

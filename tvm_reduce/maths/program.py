@@ -78,7 +78,9 @@ class Program:
         (_, _, dtype), result = next(iter(self.results.items()))
         for term in (fold.args[0] for fold in self.sweeps[-1].folds):
             below = walk([result], stop=lambda v: v is term or v.level < Level.ELEMENT)  # noqa: B023
-            read = [v for v in below if v.level is Level.ELEMENT and (v is term or not v.args)]
+            read = [
+                v for v in below if v.level is Level.ELEMENT and (v is term or v.op == "operand")
+            ]
             if read == [term] and term.args and term.dtype == dtype:
                 return term
         return None
