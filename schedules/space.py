@@ -89,7 +89,7 @@ def space(task: Task) -> Space:
     choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
     program = trace(FAMILIES[task.family], "float32")
     choices["stream"] = (1, 0) if program.maps and task.size == "memory" else (0,)
-    if task.pattern.endswith("columns"):
+    if task.pattern.endswith("columns") and program.passes:
         # Tuning sees warm data, but the hardware cannot follow columns that are not in cache.
         choices["prefetch"] = (FAR, NEAR, NONE) if task.size == "memory" else (NEAR, FAR)
     elif task.size == "memory":

@@ -10,7 +10,7 @@ from ..calls.forms import Form, bind
 from . import formulas
 
 SAVING = {"layer_norm": 1, "rms_norm": 1, "batch_norm_training": 3}
-"""Ops with a variant that also gives statistics for backward, and how many results are their own."""
+"""Ops with a variant that also gives statistics for backward, and their own results' count."""
 
 
 class Call(NamedTuple):

@@ -55,8 +55,8 @@ class Standardizer(NamedTuple):
     offset: Value
     factor: Value
 
-    def __call__(self, x: Value) -> Value:
-        return (fma(x, self.scale, -self.pivot) - self.offset) * self.factor
+    def centred(self, x: Value) -> Value:
+        return fma(x, self.scale, -self.pivot) - self.offset
 
 
 def _standardizer(state: Moments, eps: Value) -> Standardizer:
@@ -99,11 +99,12 @@ class Projections(NamedTuple):
     along_ones: Value
 
     def remove(self, grad: Value, x: Value, by: Standardizer, centred: Value | float) -> Value:
-        return (grad - self.along_ones / SIZE * centred) - by(x) * (self.along_x / SIZE)
+        level, slope = self.along_ones / SIZE * -centred, self.along_x / SIZE * -by.factor
+        return fma(by.centred(x), slope, grad + level)
 
 
 def _project(grad: Value, x: Value, by: Standardizer) -> Projections:
-    return Projections(total(grad * by(x)), total(grad))
+    return Projections(total(grad * (by.centred(x) * by.factor)), total(grad))
 
 
 def _per_output(

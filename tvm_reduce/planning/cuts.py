@@ -79,9 +79,12 @@ class Sizing(NamedTuple):
         if frame.is_columns:
             if self.decisions["prefetch"] == FAR and self.rereads:
                 return self.tile() if self.tile() < frame.kept.size else row * frame.length.size
-            if self.decisions["prefetch"] == FAR or frame.kept.size <= TILE_CAPACITY:
+            if self.decisions["prefetch"] == FAR:
                 return row * self.decisions["block"]
-            return near // 4
+            if frame.kept.size > TILE_CAPACITY:
+                return near // 4
+            # A fold reads a block of rows at a time; a map goes through memory in order.
+            return row * self.decisions["block"] if self.program.passes else near
         if self.decisions["prefetch"] == FAR and frame.kept.size > 1:
             return self.tile() * frame.kept.stride(lead)
         if frame.kept.size > 1 and (frame.length.size < near or self.group > 1):

@@ -66,9 +66,7 @@ def _destination(case: Case) -> Array:
 
 def _results(call: Callable[[], Any]) -> list[Array]:
     results = call()
-    return [
-        np.asarray(each) for each in (results if isinstance(results, list | tuple) else [results])
-    ]
+    return [np.asarray(each) for each in (results if type(results) is tuple else [results])]
 
 
 @lru_cache(maxsize=4)
@@ -136,7 +134,8 @@ def thread_work(cpu: Cpu, scratch: str) -> int | None:
             own.thread_work = work
             calls.append(_bound(case, _inputs(case), own))
         threads.set_num_threads(2)
-        alone, together = np.median([[_burst(call) for call in calls] for _ in range(5)], axis=0)
+        # The best of each: other work on the machine holds up two threads more than one.
+        alone, together = np.min([[_burst(call) for call in calls] for _ in range(15)], axis=0)
         threads.set_num_threads(before)
         if together < 0.9 * alone:
             paying = int(rows * 512 * step_for("var", "float32").program.cost)
