@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 import tvm_reduce as tr
+from tvm_reduce.calls import tensors
 from tvm_reduce.integrations import autograd
 
 SHAPE = (3, 4, 5)
@@ -107,6 +108,7 @@ def test_a_second_derivative_is_right_or_raises(name):
 def test_opcheck(name, monkeypatch):
     calls, real = [], autograd.operator
     with monkeypatch.context() as patch:
+        patch.setattr(tensors, "_is_tracing", lambda: True)
         patch.setattr(autograd, "_is_real", lambda _: False)
         patch.setattr(
             autograd, "operator", lambda *arguments: calls.append(arguments) or real(*arguments)
@@ -225,6 +227,38 @@ def test_a_reduction_may_be_changed_in_place(function):
     (x,) = leaves("var")
     expected = gradients(partial(function, axis=1), [x])
     assert_near(gradients(lambda x: function(x, axis=1).add_(1), [x]), expected, 0)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_repeated_step_gives_the_first_ones_gradients(name):
+    inputs = leaves(name, (5, 4, 7))
+    first = gradients(ALL[name][0], inputs)
+    for _ in range(2):
+        assert_near(gradients(ALL[name][0], inputs), first, 0)
+    with torch.no_grad():
+        assert not ALL[name][0](*inputs).requires_grad
+    assert_near(gradients(lambda *_: ALL[name][0](*inputs), inputs[-1:]), first[-1:], 0)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_saved_tensors_may_come_back_in_another_layout(name):
+    def reordered(tensor):
+        axes = list(range(tensor.ndim))[::-1]
+        return tensor.permute(axes).contiguous().permute(axes)
+
+    inputs = leaves(name)
+    expected = [gradients(ALL[name][0], inputs) for _ in range(2)][-1]
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, reordered):
+        assert_near(gradients(ALL[name][0], inputs), expected, 1e-13)
+
+
+def test_an_input_that_was_replaced_before_backward_is_refused():
+    x, *parameters = leaves("layer_norm")
+    gradients(tr.layer_norm, [x, *parameters])
+    y = tr.layer_norm(x, *parameters)
+    parameters[0].data = parameters[0].data[:2]
+    with pytest.raises(ValueError, match="weight must have shape"):
+        y.backward(torch.ones_like(y))
 
 
 def test_gradients_do_not_overflow_on_the_way():

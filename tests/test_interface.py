@@ -129,6 +129,19 @@ def test_large_out_at_any_offset(dtype):
         assert not space[:start].any() and not space[start + x.size :].any()
 
 
+@pytest.mark.parametrize("shape", [(60_001, 77), (9001, 515), (301, 21, 731)])
+@pytest.mark.parametrize("function", [tr.softmax, tr.layer_norm])
+def test_large_out_in_place_or_with_gaps(function, shape):
+    """A streamed vector may span two rows, but only where one follows the other directly."""
+    x = np.resize(sample(100_003), shape)
+    expected = function(x, axis=1)
+    padded = np.full((*shape[:-1], shape[-1] + 3), 7, "float32")
+    function(x, axis=1, out=padded[..., 1:-2])
+    assert np.array_equal(padded[..., 1:-2], expected)
+    assert (padded[..., [0, -2, -1]] == 7).all()
+    assert np.array_equal(function(x, axis=1, out=x), expected)
+
+
 def test_out_that_overlaps_an_input():
     space = sample(130)
     x, shifted = space[:120].reshape(6, 20), space[7:127].reshape(6, 20)
