@@ -135,8 +135,9 @@ def _unusual(
     """A new layout, or arrays that have to be converted or handed on."""
     if out is None and is_tensor(x) and any(map(is_recorded, (x, *parameters))):
         from ..integrations import autograd
+        from .tensors import is_watched
 
-        key = () if autograd.is_watched() else _key(op, form, x, *parameters)
+        key = () if is_watched() else _key(op, form, x, *parameters)
         if key and (call := autograd.repeat_of(op, form, x, parameters)):
             return _remembered(key, call)(x, parameters, scalars, None)
         return autograd.run(op, form, x, scalars, parameters)

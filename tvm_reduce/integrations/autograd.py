@@ -166,7 +166,7 @@ class _Eager(torch.autograd.Function):
         return None, None, *found
 
 
-_apply_to_plain_tensors = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply_to_plain_tensors = super(torch.autograd.Function, _Eager).apply
 """Skips the search for `torch.func`'s wrappers, which takes as long as a small kernel."""
 
 
