@@ -85,6 +85,10 @@ class Planner:
         if not program.passes:
             self._map(step, sizing)
             return
+        if sizing.is_split_by_parameters(self.budget - self.scratch):
+            parameters = named(program, Role.PARAMETER)
+            self.plan(step, self._repeated(step, box, parameters, len(box.axes) - 1))
+            return
         state_bytes = sum(ITEMSIZE[each.dtype] for each in step.partial.program.results)
         outputs = math.prod(axis.size for axis in box.axes if not axis.reduced)
         most_slots = (self.budget - self.scratch) // 2 // (state_bytes * outputs)

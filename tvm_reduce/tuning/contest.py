@@ -102,7 +102,7 @@ class Contest:
         """The gain that another batch may bring, per second spent on it."""
         if not self.batches:
             return math.inf
-        spread = statistics.pstdev([min(2, each) for each in self.trials.values() if each] or [0])
+        spread = statistics.pstdev([min(1.2, each) for each in self.trials.values() if each] or [0])
         hope = self.last_gain / 2 + (0.02 + spread) / (1 + len(self.trials) / BATCH)
         return self.weight * hope / (self.spent / self.batches) ** 0.5
 
@@ -143,11 +143,31 @@ class Contest:
 
     def _fresh_candidates(self) -> list[Decisions]:
         proposed = [self._complete(each) for each in self.search.propose(4 * BATCH)]
+        # What a CPU wants prefetched shows best when nothing else changes.
+        proposed[:0] = [
+            self._complete({**self.incumbent, name: other})
+            for name in ("claim", "prefetch")
+            for other in self.space[name]
+        ]
         if self.call:  # The likeliest gain: today's decisions, with the shape compiled in.
             proposed.insert(0, {**self.incumbent, "fixed": 1})
         proposed.insert(0, self.default)  # Shipped records may suit another machine better.
         unseen = {tuple(each.values()): each for each in proposed if each != self.incumbent}
         return [each for key, each in unseen.items() if key not in self.trials][:BATCH]
+
+    def _holds_on(self, case: Case, candidate: Decisions, deadline: float) -> bool:
+        """Whether `candidate` is no slower. A loss in a few rounds may be noise, so it gets more."""
+        ratios: list[float] = []
+        for rounds in (5, 10):
+            times = time.monotonic() < deadline and self.race(
+                self.task, case, [self.incumbent, candidate], rounds, not ratios
+            )
+            if not times:
+                return False
+            ratios += _ratios(times)
+            if statistics.median(ratios) <= NOISE:
+                return True
+        return False
 
     def challenge(self, candidate: Decisions, deadline: float) -> None:
         """Let `candidate` take over if it wins again, and loses on no nearby shape."""
@@ -157,12 +177,8 @@ class Contest:
         ratios = sorted(_ratios(times))
         if statistics.median(ratios) > GAIN or ratios[-3] > 1:
             return
-        for case in self.cases[1:]:
-            nearby = time.monotonic() < deadline and self.race(
-                self.task, case, [self.incumbent, candidate], 5, True
-            )
-            if not nearby or statistics.median(_ratios(nearby)) > NOISE:
-                return
+        if not all(self._holds_on(case, candidate, deadline) for case in self.cases[1:]):
+            return
         self.incumbent = candidate
         self.tuned_seconds *= statistics.median(ratios)
         records.append(self.settings.cpu, [self._record("winner", candidate, self.tuned_seconds)])
