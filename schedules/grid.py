@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 import tvm
 from tvm import s_tir, tirx
 
+from ..compiler.bfloat import with_native_rounding
 from ..compiler.expressions import Expr, index
 from ..compiler.memory import Memory
 from ..compiler.nest import ROLLED, Nest, Stmt, kept_rolled
 from ..compiler.temporaries import without_variables
+from ..cpu import Cpu
 from ..dtypes import ITEMSIZE, stored_as
 from ..kernel import KEPT, LENGTH, OUTER_AXES, PLANES, POSITION, RANK, Geometry, Kernel
 
@@ -24,8 +26,8 @@ def _block(name: str, body: Stmt) -> Stmt:
 class Grid(ABC):
     has_planes = True
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.program = kernel, kernel.program
+    def __init__(self, kernel: Kernel, cpu: Cpu) -> None:
+        self.kernel, self.program, self.cpu = kernel, kernel.program, cpu
         self.nest, self.memory = Nest(), Memory(lead=self.program.arrays[0].name)
         self.roles = {operand.name: operand.role for operand in self.program.arrays}
 
@@ -43,12 +45,15 @@ class Grid(ABC):
         for extent in self.shape[:OUTER_AXES]:
             count = count * extent
         with self.nest.loop("tile", count) as tile:
-            with self.nest.scope() as body:
+            with self.nest.scope() as steps:
                 self._enter(tile, tiles, addresses)
                 self.run()
-            self.nest.add(_block("tile", kept_rolled(tirx.SeqStmt(body))))
+            self.nest.add(_block("tile", kept_rolled(tirx.SeqStmt(steps))))
+        body = self.nest.body()
+        if "avx512_bf16" in self.cpu.flags:
+            body = with_native_rounding(body, self.memory.helpers)
         helpers = tvm.ir.StringImm("\n".join([ROLLED, *self.memory.helpers.values()]))
-        body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, without_variables(self.nest.body()))
+        body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, without_variables(body))
         root = _block("root", body)
         function = tirx.PrimFunc([geometry, *addresses.values(), *self.scalars.values()], root)
         # A stage that is placed twice must not define the same variables twice.

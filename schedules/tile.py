@@ -55,7 +55,7 @@ class Tile(Grid):
     """Whether a vector's lanes hold different outputs, rather than parts of one."""
 
     def __init__(self, kernel: Kernel, decisions: Decisions, cpu: Cpu) -> None:
-        super().__init__(kernel)
+        super().__init__(kernel, cpu)
         self.decisions = decisions
         self.lanes = lanes_of(self.program, cpu)
         self.masks_are_free = "avx512bw" in cpu.flags

@@ -176,6 +176,18 @@ def test_bfloat16_keeps_any_nan():
     assert np.isnan(tr.affine_channel(np.ones((1, 3), "bfloat16"), scale, scale)).all()
 
 
+@pytest.mark.parametrize("rest", [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+def test_bfloat16_rounds_to_nearest_even_down_to_subnormal_numbers(rest):
+    wide = ((np.arange(1 << 16, dtype="uint32") << 16) + rest).view("float32")
+    wide = wide[~np.isnan(wide)]
+    for scale in (wide, np.random.default_rng(0).permutation(wide)):
+        found = tr.affine_channel(
+            np.ones((1, scale.size), "bfloat16"), scale, -np.zeros_like(scale)
+        )
+        with np.errstate(over="ignore"):
+            assert found.tobytes() == scale.astype("bfloat16").tobytes()
+
+
 def test_nan_is_not_dropped():
     assert np.isnan(tr.max(f32(nan, 1))) and np.isnan(tr.vector_norm(f32(nan, 1), inf))
     assert tr.argmin(f32(8, nan, 3, 1, 5)) == 1

@@ -16,7 +16,8 @@ Expr = Any
 """TVM's expression classes carry no type information."""
 STEP, EFFECT = "step", "effect"
 """The names of variables that are used once, and never."""
-COPY = "copy"
+COPY, ROUNDED = "copy", "rounded"
+"""The names of variables that mark an expression for a rewrite once it is vectorised."""
 STAND_IN_FOR_OR = tirx.Mod
 """`rfactor` cannot match a bitwise reducer. No stage has any other use for this operator."""
 
@@ -54,6 +55,9 @@ _BUILDERS: dict[str, Callable[..., Expr]] = {
     "shl": tirx.LShift,
     "shr": tirx.RShift,
     "select": tirx.Select,
+    "rounded": lambda bits, narrow: tirx.Let(
+        tirx.Var(ROUNDED, "int32"), bits.astype("int32"), narrow
+    ),
     "sqrt": _intrinsic("sqrt"),
     "abs": _intrinsic("fabs"),
     "fma": _intrinsic("fmuladd"),

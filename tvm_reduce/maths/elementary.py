@@ -101,5 +101,6 @@ def encode(value: Value, dtype: str) -> Value:
     if dtype == "bfloat16":
         bits = value.view("uint32")
         rounded = bits + ((bits >> 16) & 1) + 0x7FFF
-        return (where(isnan(value), 0x7FC00000, rounded) >> 16).astype("uint16")
+        narrow = (where(isnan(value), bits | 0x400000, rounded) >> 16).astype("uint16")
+        return Value("rounded", "uint16", (bits, narrow))  # Some CPUs have a quicker way.
     return value if dtype == "bool" else value.astype(dtype)
