@@ -92,6 +92,7 @@ def space(task: Task) -> Space:
     if task.pattern.endswith("columns") and program.passes:
         # Tuning sees warm data, but the hardware cannot follow columns that are not in cache.
         choices["prefetch"] = (FAR, NEAR, NONE) if task.size == "memory" else (NEAR, FAR)
+        choices["claim"] = (0, 1)  # The lines at a strip's edge are another thread's too.
     elif task.size == "memory":
         choices["prefetch"] = (FAR, NEAR, NONE)
     idle = ["unroll", "claim"] * (not program.maps) + ["rows", "vectors"] * (not program.passes)

@@ -20,6 +20,8 @@ SECOND_PASS_BYTES = 512 << 10
 """Data that is read twice should still be in the second-level cache."""
 STRIP = 256
 """The columns that are read twice together."""
+NARROWEST_STRIP_BYTES = 512
+MOST_STRIPED_BYTES = 7 << 20
 PART_BYTES = 1 << 20
 """Small enough that a conditional pass finds the part in cache."""
 SMALLEST_PART_BYTES = 8 << 10
@@ -146,13 +148,30 @@ class Sizing(NamedTuple):
         axes = (self.frame.planes, self.frame.length)
         return sum((axis.size - 1) * axis.stride(POSITION) for axis in axes) < 2**31 - 1
 
+    @property
+    def _strips(self) -> int:
+        """How many threads can share a row of columns. Each write contends for the edges."""
+        writes = self.program.maps + bool(self.program.kept)
+        return self.frame.kept.size * self.itemsize // (NARROWEST_STRIP_BYTES << writes)
+
+    def most_threads(self) -> int:
+        if self.frame.is_columns and self.program.maps:
+            return self.frame.repeats * max(1, self._strips)
+        return self.box.size
+
+    def _wants_whole_rows(self) -> bool:
+        """Strips of columns need no merge, but are slow if narrow or far from the cache."""
+        large = self.box.size * self.itemsize > MOST_STRIPED_BYTES
+        tall = self.frame.per_output >= (512 if self.program.maps else 256)
+        return tall and (self._strips < CORES or large)
+
     def cut(self, most_slots: int) -> tuple[list[int], Cut | None] | None:
         """The reduced axes to leave to a merge, and the cut; None if one kernel will do."""
         box, frame, fold = self.box, self.frame, self.fold()
         lifted = [_index(box, axis) for axis in frame.surplus]
         together = self.group
-        if frame.is_columns and frame.per_output >= (512 if self.program.maps else 256):
-            together = TILE_CAPACITY  # Whole rows read faster than tall strips.
+        if frame.is_columns and self._wants_whole_rows():
+            together = TILE_CAPACITY
         units = frame.repeats * -(-frame.kept.size // together)
         width = min(frame.kept.size, min(together, STRIP) if self.rereads else together)
         unit_bytes = frame.per_output * width * self.itemsize

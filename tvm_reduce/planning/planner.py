@@ -239,7 +239,8 @@ class Planner:
             tuple(axis.stride(name) for axis in frame.axes) for name in (*names, POSITION)
         )
         looped = frame.outer[:-OUTER_AXES]
-        threads = self._threads(program, box) // math.prod(axis.size for axis in looped)
+        threads = min(self._threads(program, box), sizing.most_threads())
+        threads //= math.prod(axis.size for axis in looped)
         for corner in itertools.product(*(range(axis.size) for axis in looped)):
             part = box
             for axis, steps in zip(looped, corner):
