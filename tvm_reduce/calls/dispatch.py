@@ -134,11 +134,11 @@ def _unusual(
 ) -> Any:
     """A new layout, or arrays that have to be converted or handed on."""
     if out is None and is_tensor(x) and any(map(is_recorded, (x, *parameters))):
-        from ..integrations import autograd
+        from ..integrations import autograd, eager
         from .tensors import is_watched
 
         key = () if is_watched() else _key(op, form, x, *parameters)
-        if key and (call := autograd.repeat_of(op, form, x, parameters)):
+        if key and (call := eager.repeat_of(op, form, x, parameters)):
             return _remembered(key, call)(x, parameters, scalars, None)
         return autograd.run(op, form, x, scalars, parameters)
     if is_tensor(x) and (compiler := sys.modules["torch"].compiler).is_compiling():

@@ -1,50 +1,25 @@
 """Calls that PyTorch has to know of: to differentiate them, or to compile them.
 
-One operator, `tvm_reduce::run`, stands for every op. Eager calls use the same forward and
-backward functions through `autograd.Function`, which takes a third of the time to enter.
+One operator, `tvm_reduce::run`, stands for every op in a trace. Other calls go on to `eager`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..calls import dispatch
-from ..calls.arrays import Layout, dtype_of, plain
+from ..calls.arrays import dtype_of, plain
 from ..calls.forms import Form, bind
 from ..calls.prepared import step_for
-from ..calls.repeats import Repeat
-from ..calls.tensors import is_watched
 from ..dtypes import FLOATS
-from ..losses import cross_entropy
 from ..maths.declare import Role
 from ..planning.pieces import dense_strides, memory_order
-from .backward import KERNEL_RULES, SAVING, Derivative
+from .backward import LOSS, SAVING, Derivative, saving
+from .eager import compute, record
 
 MOST_PARAMETERS = 6
-_LOSS = "_of_losses"
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
-
-
-def _unrecorded(
-    op: str, form: Form, x: Tensor, scalars: Sequence[float], parameters: Sequence[Any] = ()
-) -> Any:
-    own = (int(scalars[0]),) if op == "cross_entropy_backward" else tuple(scalars)
-    return dispatch.run(op, form, x, own, None, parameters)
-
-
-def _compute(
-    op: str, form: Form, x: Tensor, scalars: Sequence[float], parameters: Sequence[Any]
-) -> Any:
-    if op.endswith(_LOSS):
-        options = {
-            "axis": form[1],
-            "ignore_index": int(scalars[0]),
-            "reduction": op.removesuffix(_LOSS),
-        }
-        return cross_entropy(x, parameters[0], **options)
-    return _unrecorded(op, form, x, scalars, parameters)
 
 
 def _form(name: str, axis: Sequence[int] | None, option: int) -> Form:
@@ -54,7 +29,7 @@ def _form(name: str, axis: Sequence[int] | None, option: int) -> Form:
 
 def _operands(op: str, x: Tensor) -> Any:
     return step_for(
-        "cross_entropy" if op.endswith(_LOSS) else op, str(x.dtype).removeprefix("torch.")
+        "cross_entropy" if op.endswith(LOSS) else op, str(x.dtype).removeprefix("torch.")
     ).program
 
 
@@ -74,7 +49,7 @@ def operator(
         each if each is None else each.detach() for each in parameters[: len(program.inputs) - 1]
     ]
     with torch.autocast("cpu", enabled=False):
-        results = _compute(op, _form(form, axis, option), x.detach(), scalars, own)
+        results = compute(op, _form(form, axis, option), x.detach(), scalars, own)
     results = results if type(results) is tuple else (results,)
     return [
         each if role is Role.ELEMENT else each.contiguous()
@@ -87,7 +62,7 @@ def _shapes(
     op: str, form: str, axis: Any, option: int, scalars: Any, x: Tensor, *parameters: Any
 ) -> list[Tensor]:
     shape = bind(_form(form, axis, option), x.shape).result_shape
-    shape = () if op.endswith(_LOSS) and op != f"none{_LOSS}" else shape
+    shape = () if op.endswith(LOSS) and op != f"none{LOSS}" else shape
     strides = dense_strides(x.shape, memory_order(x, x.stride()))
     return [
         x.new_empty_strided(x.shape, strides, dtype=getattr(torch, dtype))
@@ -121,69 +96,6 @@ def _operator_backward(ctx: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
 operator.register_autograd(_operator_backward, setup_context=_save_for_operator)
 
 
-class _Repeated(Derivative):
-    """A derivative that is kept for one layout of the inputs, with the calls that it makes."""
-
-    def __init__(self, op: str, form: Form, x: Tensor) -> None:
-        super().__init__(op, form, x)
-        self.forward = dispatch.repeater()
-        self._backward: dict[Layout, Callable[..., Any]] = {}
-
-    def backward(self, grad: Any, saved: Sequence[Any]) -> Callable[..., Any]:
-        # Hooks, or an assignment to `data`, may have changed the saved tensors' layouts.
-        key = self.op in KERNEL_RULES and not is_watched() and dispatch.layouts_of(grad, *saved)
-        if not key:
-            return _unrecorded
-        return self._backward.get(key) or self._backward.setdefault(key, dispatch.repeater())
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, derivative: Derivative, scalars: Sequence[float], *inputs: Any) -> Any:
-        through = derivative.forward if type(derivative) is _Repeated else _compute
-        results = through(derivative.op, derivative.form, inputs[0], scalars, inputs[1:])
-        shown, statistics = derivative.split(results if type(results) is tuple else (results,))
-        # Nothing else can reach the statistics, so autograd need not watch them.
-        ctx.call = (derivative, scalars, statistics)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*derivative.save(inputs, shown))
-        if len(shown) == 1:
-            return shown[0]
-        ctx.mark_non_differentiable(*shown[1:] if statistics else ())
-        return shown
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> Any:
-        (derivative, scalars, statistics), saved = ctx.call, ctx.saved_tensors
-        if torch.is_grad_enabled():
-            through = run
-        elif type(derivative) is _Repeated:
-            through = derivative.backward(upstream[0], saved)
-        else:
-            through = _unrecorded
-        wanted = ctx.needs_input_grad[2:]
-        found = derivative.gradients(upstream, scalars, saved, statistics, wanted, through)
-        return None, None, *found
-
-
-_apply_to_plain_tensors = super(torch.autograd.Function, _Eager).apply
-"""Skips the search for `torch.func`'s wrappers, which takes as long as a small kernel."""
-
-
-def _saving(op: str) -> str:
-    return f"{op}_saving" if op in SAVING else op
-
-
-def repeat_of(op: str, form: Form, x: Tensor, parameters: Sequence[Any]) -> Repeat | None:
-    """`run`, for any tensors of these layouts that need gradients. None if they need converting."""
-    if not x.is_floating_point() or not all(isinstance(p, Tensor | None) for p in parameters):
-        return None
-    derivative = _Repeated(_saving(op), form, x)
-    return lambda x, parameters, scalars, _: _apply_to_plain_tensors(
-        derivative, scalars, x, *parameters
-    )
-
-
 def _as_tensor(parameter: Any) -> Tensor:
     array = plain(parameter, "a parameter")
     return torch.from_numpy(array.astype("float64" if dtype_of(array) in FLOATS else "int64"))
@@ -206,12 +118,10 @@ def run(
     )
     if differentiable and not x.is_floating_point():
         x = x.double()  # The backward kernels read x and its gradient in one dtype.
-    # A trace must come out the same with and without gradients.
-    own = _saving(op) if differentiable or torch.jit.is_tracing() else op
     if _is_real(x):
-        if differentiable:
-            return _Eager.apply(Derivative(own, form, x), scalars, x, *parameters)
-        return _compute(op, form, x, scalars, parameters)
+        return (record if differentiable else compute)(op, form, x, scalars, parameters)
+    # A trace must come out the same with and without gradients.
+    own = saving(op) if differentiable or torch.jit.is_tracing() else op
     name, axis, option, _ = form
     axes = axis if axis is None else list(axis) if isinstance(axis, tuple) else [axis]
     padding = [None] * (MOST_PARAMETERS - len(parameters))

@@ -11,6 +11,12 @@ from . import formulas
 
 SAVING = {"layer_norm": 1, "rms_norm": 1, "batch_norm_training": 3}
 """Ops with a variant that also gives statistics for backward, and their own results' count."""
+LOSS = "_of_losses"
+"""After "mean", "sum" or "none", this names a whole call of `cross_entropy`."""
+
+
+def saving(op: str) -> str:
+    return f"{op}_saving" if op in SAVING else op
 
 
 class Call(NamedTuple):
@@ -92,7 +98,7 @@ def _with_running_copied(inputs: Sequence[Any], _: Sequence[Tensor]) -> Sequence
 
 KERNEL_RULES = {
     **dict.fromkeys(("softmax", "log_softmax"), Rule(lambda _, results: results, _softmax)),
-    **{f"{how}_of_losses": Rule(_first_two, _cross_entropy) for how in ("mean", "sum", "none")},
+    **{how + LOSS: Rule(_first_two, _cross_entropy) for how in ("mean", "sum", "none")},
     "layer_norm_saving": Rule(_first_two, _norm),
     "rms_norm_saving": Rule(_first_two, _norm),
     "batch_norm_training_saving": Rule(_first_two, _batch_norm),
