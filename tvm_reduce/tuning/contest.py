@@ -156,7 +156,7 @@ class Contest:
         return [each for key, each in unseen.items() if key not in self.trials][:BATCH]
 
     def _holds_on(self, case: Case, candidate: Decisions, deadline: float) -> bool:
-        """Whether `candidate` is no slower. A loss in a few rounds may be noise, so it gets more."""
+        """Whether `candidate` is no slower. A loss may be noise, so it gets more rounds."""
         ratios: list[float] = []
         for rounds in (5, 10):
             times = time.monotonic() < deadline and self.race(
