@@ -53,6 +53,13 @@ class Rows(Tile):
         """A last, short group repeats its last row."""
         return tirx.min(number, self.outputs - 1)
 
+    def _without_repeats(self, rows: Stmt, first_row: Expr, sweep: Pass) -> Stmt:
+        """A pass that writes may be writing over x, so it must not read a row twice."""
+        if self.decisions["rows"] == 1 or all(f.args[0] is not self.kept for f in sweep.folds):
+            return rows
+        guarded = tirx.IfThenElse(first_row + rows.loop_var < self.outputs, rows.body, None)
+        return tirx.For(rows.loop_var, rows.min, rows.extent, rows.kind, guarded)
+
     def _single_block(self, width: int) -> Block | None:
         """The whole row, if it is known to be one block."""
         return None
@@ -132,10 +139,11 @@ class Rows(Tile):
             """Only the last step needs its mask."""
             if not loop.extent.same_as(steps):
                 return loop
-            full = substitute(loop.body, {valid: tirx.const(width, "int32")})
+            body = self._without_repeats(loop.body, first_row, sweep)
+            full = substitute(body, {valid: tirx.const(width, "int32")})
             full = self.memory.access(full, None, self.prefetch_in(sweep))
             last = substitute(
-                loop.body, {valid: block.rest.astype("int32"), loop.loop_var: block.vectors}
+                body, {valid: block.rest.astype("int32"), loop.loop_var: block.vectors}
             )
             last = self.memory.access(last, block.rest, self.prefetch_in(sweep))
             return sequence(

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import tvm_reduce as tr
@@ -186,6 +187,33 @@ def test_compiled_by_inductor_in_channels_last():
     assert_near(
         gradients(torch.compile(model, fullgraph=True), inputs), gradients(model, inputs), 1e-5
     )
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_make_fx_sees_the_calls(name):
+    def step(inputs):
+        return torch.autograd.grad(ALL[name][0](*inputs).sin().sum(), inputs)
+
+    inputs = leaves(name)
+    step(inputs)
+    graph = make_fx(step)(inputs)
+    others = [(each * 2 + 1).detach().requires_grad_() for each in inputs]
+    assert_near(graph(others), step(others), 1e-13)
+
+
+def test_torch_func_is_refused_by_name():
+    (x,) = leaves("softmax")
+    tr.softmax(x)
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.vmap(lambda scale: tr.softmax(x) * scale)(torch.ones(2))
+
+
+def test_a_repeated_backward_pass_is_recorded(tmp_path):
+    total = tr.softmax(*leaves("softmax")).square().sum()
+    total.backward(retain_graph=True)
+    with tr.record(tmp_path / "workload.json"):
+        total.backward()
+    assert "softmax_backward" in (tmp_path / "workload.json").read_text()
 
 
 def test_inference_mode_and_autocast():

@@ -69,8 +69,9 @@ def test_every_decision_gives_right_results(python):
         import sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})
         from table import check, sample
-        from test_layouts import LAYOUTS
+        from test_layouts import LAYOUTS, test_every_layout_in_place
         from test_memory import fenced
+        from tvm_reduce import softmax
         from tvm_reduce.runtime import settings
         from tvm_reduce.schedules.space import space
         for turn in range(1, 5):
@@ -82,6 +83,7 @@ def test_every_decision_gives_right_results(python):
             for shape, axis in LAYOUTS.values():
                 for name in ("var", "layer_norm", "argmin"):
                     check(name, fenced(sample(shape), turn % 2), axis)
+            test_every_layout_in_place(softmax)
         print("right")
     """
     assert python(code) == "right"

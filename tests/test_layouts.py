@@ -39,6 +39,14 @@ def test_every_layout(name, dtype):
             check(name, sample(shape, dtype, name, offset=1), axis)
 
 
+@pytest.mark.parametrize("function", [tr.softmax, tr.log_softmax, tr.normalize, tr.layer_norm])
+def test_every_layout_in_place(function):
+    for shape, axis in (*LAYOUTS.values(), ((9, 700), 1)):
+        x = sample(shape)
+        expected = function(x, axis=axis)
+        np.testing.assert_array_equal(function(x, axis=axis, out=x), expected)
+
+
 @st.composite
 def views(draw, name):
     shape = draw(

@@ -60,13 +60,21 @@ def is_tensor(value: Any) -> bool:
     return _is_instance(value, "torch", "Tensor")
 
 
+def is_traced(torch: Any) -> bool:
+    """Whether `torch.compile`, `torch.jit.trace` or `make_fx` is building a graph."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() and bool(
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    )
+
+
 def is_recorded(array: Any) -> bool:
     """Whether PyTorch has to know of a call on `array`: for a gradient, or to compile it."""
     if not is_tensor(array):
         return False
     torch = sys.modules["torch"]
-    traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-    return traced or (array.requires_grad and torch.is_grad_enabled())
+    return is_traced(torch) or (array.requires_grad and torch.is_grad_enabled())
 
 
 def is_lazy(value: Any) -> bool:

@@ -166,10 +166,10 @@ def repeater() -> Callable[..., Any]:
     known: dict[str, Repeat | None] = {}
 
     def again(op: str, form: Form, x: Any, scalars: tuple[float, ...], parameters: Any) -> Any:
-        if call := known.get(op):
+        if (call := known.get(op)) and not _observers:
             return call(x, parameters, scalars, None)
         results = run(op, form, x, scalars, None, parameters)
-        known[op] = _calls.get(_key(op, form, x, *parameters))
+        known[op] = None if _observers else _calls.get(_key(op, form, x, *parameters))
         return results
 
     return again

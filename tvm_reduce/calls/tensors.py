@@ -18,11 +18,11 @@ HUGE_RESULT_BYTES = 4 << 20
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
-_grad_enabled = torch.is_grad_enabled
+_grad_enabled, _modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
 
 
 def is_watched() -> bool:
-    return _is_compiling() or _is_tracing() or forward_ad._current_level >= 0
+    return _is_compiling() or _is_tracing() or _modes() > 0 or forward_ad._current_level >= 0
 
 
 def _layout(tensor: torch.Tensor) -> Layout:

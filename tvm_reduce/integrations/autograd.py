@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls.arrays import dtype_of, plain
+from ..calls.arrays import dtype_of, is_traced, plain
 from ..calls.forms import Form, bind
 from ..calls.prepared import step_for
 from ..dtypes import FLOATS
@@ -19,7 +19,6 @@ from .backward import LOSS, SAVING, Derivative, saving
 from .eager import compute, record
 
 MOST_PARAMETERS = 6
-_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 
 
 def _form(name: str, axis: Sequence[int] | None, option: int) -> Form:
@@ -102,7 +101,7 @@ def _as_tensor(parameter: Any) -> Tensor:
 
 
 def _is_real(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not (_is_compiling() or _is_tracing())
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_traced(torch)
 
 
 def run(

@@ -86,5 +86,10 @@ def repeat_of(op: str, form: Form, x: Tensor, parameters: Sequence[Any]) -> Repe
         return None
     step = _Repeated(saving(op), form, x)
     # Skips the search for `torch.func`'s wrappers, which takes as long as a small kernel.
-    apply = super(torch.autograd.Function, _Eager).apply
-    return lambda x, parameters, scalars, _: apply(step, scalars, x, *parameters)
+    direct = super(torch.autograd.Function, _Eager).apply
+
+    def call(x: Tensor, parameters: Sequence[Any], scalars: Sequence[float], _: None) -> Any:
+        apply = _Eager.apply if torch._C._are_functorch_transforms_active() else direct
+        return apply(step, scalars, x, *parameters)
+
+    return call
