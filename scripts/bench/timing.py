@@ -16,7 +16,7 @@ import numpy as np
 from .cases import Case, inputs
 from .libraries import LIBRARIES, LIMITS, REFERENCE
 
-ROUNDS = 3
+ROUNDS = 5
 ROUND_SECONDS = 0.04
 SAMPLES = 500
 
