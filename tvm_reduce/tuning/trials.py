@@ -134,8 +134,7 @@ def thread_work(cpu: Cpu, scratch: str) -> int | None:
             own.thread_work = work
             calls.append(_bound(case, _inputs(case), own))
         threads.set_num_threads(2)
-        # The best of each: other work on the machine holds up two threads more than one.
-        alone, together = np.min([[_burst(call) for call in calls] for _ in range(15)], axis=0)
+        alone, together = np.median([[_burst(call) for call in calls] for _ in range(15)], axis=0)
         threads.set_num_threads(before)
         if together < 0.9 * alone:
             paying = int(rows * 512 * step_for("var", "float32").program.cost)
