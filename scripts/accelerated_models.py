@@ -2,6 +2,7 @@
 
 import copy
 import time
+from functools import partial
 from statistics import median
 
 import torch
@@ -81,9 +82,9 @@ def gains(stock: nn.Module, ours: nn.Module, x: torch.Tensor) -> list[str]:
     in_layers = [0.0, 0.0]
     for pair in layers:
         own = [each.clone().requires_grad_(each.is_floating_point()) for each in inputs[pair[0]]]
-        for side, layer in enumerate(pair):
-            run(layer, *own)
-            in_layers[side] += seconds_per_call(lambda layer=layer, own=own: run(layer, *own), 0.02)
+        calls = [partial(run, layer, *own) for layer in pair]
+        rounds = [[seconds_per_call(call, 0.01) for call in calls] for _ in range(5)]
+        in_layers = [so_far + median(times) for so_far, times in zip(in_layers, zip(*rounds))]
     whole: list[list[float]] = [[], []]
     for _ in range(ROUNDS):
         for side, model in enumerate((stock, ours)):

@@ -161,7 +161,8 @@ class Sizing(NamedTuple):
 
     def _wants_whole_rows(self) -> bool:
         """Strips of columns need no merge, but are slow if narrow or far from the cache."""
-        large = self.box.size * self.itemsize > MOST_STRIPED_BYTES
+        arrays = len(named(self.program, Role.ELEMENT))
+        large = self.box.size * self.itemsize * arrays > MOST_STRIPED_BYTES
         tall = self.frame.per_output >= (512 if self.program.maps else 256)
         return tall and (self._strips < CORES or large)
 
