@@ -52,7 +52,11 @@ OPS = ("vector_norm", "var", "log_softmax", "affine_channel")
 
 
 def length_profile(op: str, axis: int) -> list[float]:
-    return [_seconds(op, x, axis) / x.size for x in map(_matrix, LENGTHS)]
+    """The best of three sweeps, as a busy spell on the host would look like a cliff."""
+    sweeps = [
+        [_seconds(op, x, axis, 0.002) / x.size for x in map(_matrix, LENGTHS)] for _ in range(3)
+    ]
+    return [min(times) for times in zip(*sweeps)]
 
 
 def cliffs() -> Iterator[Row]:
