@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
@@ -42,6 +43,15 @@ def _seconds(op: str, x: np.ndarray, axis: int, budget: float = 0.004) -> float:
     call = _call(op, x, axis)
     call()
     return min(seconds_per_call(call, budget) for _ in range(3))
+
+
+def _ratio(top: Callable[[], float], bottom: Callable[[], float]) -> float:
+    """Of two timings, taken in turns so that the host's load cancels."""
+    return median(top() / bottom() for _ in range(7))
+
+
+def _slowdown(op: str, x: np.ndarray, plain: np.ndarray, axis: int) -> float:
+    return _ratio(*(partial(_seconds, op, each, axis, 0.001) for each in (x, plain)))
 
 
 def _matrix(length: int, elements: int = ELEMENTS) -> np.ndarray:
@@ -84,9 +94,7 @@ def hard_data() -> Iterator[Row]:
     }
     for name, (x, ops) in inputs.items():
         ratio, op, axis = max(
-            (_seconds(op, x, axis) / _seconds(op, plain, axis), op, axis)
-            for op in ops
-            for axis in (0, 1)
+            (_slowdown(op, x, plain, axis), op, axis) for op in ops for axis in (0, 1)
         )
         yield f"{name}: worst time over ordinary data", f"{ratio:.2f}x, {op} axis={axis}"
 
@@ -97,14 +105,16 @@ def dtypes() -> Iterator[Row]:
         ops = [
             op for op in (*OPS, "sum", "layer_norm") if dtype != "float64" or "softmax" not in op
         ]
-        ratios = {
-            op: max(_seconds(op, x.astype(dtype), axis) / _seconds(op, x, axis) for axis in (0, 1))
-            for op in ops
-        }
+        ratios = {op: max(_slowdown(op, x.astype(dtype), x, axis) for axis in (0, 1)) for op in ops}
         yield (
             f"{dtype} time over float32, on the worse axis",
             ", ".join(f"{op} {ratio:.2f}" for op, ratio in ratios.items()),
         )
+
+
+def _on_threads(count: int, op: str, x: np.ndarray, axis: int) -> float:
+    tr.set_num_threads(count)
+    return _seconds(op, x, axis, 0.002)
 
 
 def threads() -> Iterator[Row]:
@@ -112,11 +122,10 @@ def threads() -> Iterator[Row]:
     for kilobytes in (64, 256, 1024, 4096):
         x, gains = _matrix(500, kilobytes * 256), {}
         for op in OPS:
-            times = []
-            for count in (1, 2):
-                tr.set_num_threads(count)
-                times.append([_seconds(op, x, axis, 0.01) for axis in (0, 1)])
-            gains[op] = min(one / two for one, two in zip(*times))
+            gains[op] = min(
+                _ratio(*(partial(_on_threads, count, op, x, axis) for count in (1, 2)))
+                for axis in (0, 1)
+            )
         yield (
             f"two threads over one at {kilobytes} KiB, on the worse axis",
             ", ".join(f"{op} {gain:.2f}" for op, gain in gains.items()),
