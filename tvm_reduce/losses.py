@@ -16,6 +16,8 @@ from .maths.declare import Role
 
 MOST_LOSSES = 1 << 16
 """A sum or mean holds no more losses at a time than this, or than 1 in 512 of the logits."""
+LOSS = "_of_losses"
+"""After "mean", "sum" or "none", this names a whole call of `cross_entropy`."""
 _WHOLE: Form = ("along", None, False, type(None))
 _TOTALS = {"mean": "mean_loss", "sum": "total_loss"}
 
@@ -45,7 +47,7 @@ def cross_entropy(
         if out is None and is_recorded(logits):
             from .integrations import autograd
 
-            return autograd.run(f"{reduction}_of_losses", form, logits, scalars, (target,))
+            return autograd.run(reduction + LOSS, form, logits, scalars, (target,))
     elif type(logits) is not np.ndarray:
         logits = plain(logits, "logits")
     if type(target) is not np.ndarray and not is_tensor(target):

@@ -13,9 +13,10 @@ from ..calls.arrays import dtype_of, is_traced, plain
 from ..calls.forms import Form, bind
 from ..calls.prepared import step_for
 from ..dtypes import FLOATS
+from ..losses import LOSS
 from ..maths.declare import Role
 from ..planning.pieces import dense_strides, memory_order
-from .backward import LOSS, SAVING, Derivative, saving
+from .backward import SAVING, Derivative, saving
 from .eager import compute, record
 
 MOST_PARAMETERS = 6

@@ -1,18 +1,18 @@
 """The gradient of each op. The heavy ones are kernels; the rest are composed in `formulas`."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..calls.forms import Form, bind
+from ..losses import LOSS
 from . import formulas
 
 SAVING = {"layer_norm": 1, "rms_norm": 1, "batch_norm_training": 3}
 """Ops with a variant that also gives statistics for backward, and their own results' count."""
-LOSS = "_of_losses"
-"""After "mean", "sum" or "none", this names a whole call of `cross_entropy`."""
 
 
 def saving(op: str) -> str:
@@ -60,8 +60,9 @@ def _cross_entropy(call: Call, grad: Tensor) -> Sequence[Any]:
 
 
 def _norm(call: Call, grad: Tensor) -> Sequence[Any]:
-    _, form, _, _, _, (x, weight), statistics, wanted, run = call
-    centred = len(statistics) > 2
+    (x, weight), statistics = call.saved, call.statistics
+    form, wanted, run = call.form, call.wanted, call.run
+    centred = call.op == "layer_norm_saving"
     if not centred:
         statistics = (statistics[0], None, None, statistics[1])
     operands = (_laid_out_like(grad, x), *statistics)
@@ -109,7 +110,6 @@ _RULES = KERNEL_RULES | {
     "batch_norm": Rule(_with_running_copied, _composed),
 }
 _ANY_OTHER = Rule(lambda inputs, _: inputs, _composed)
-_NONE = (None,) * 7
 
 
 class Derivative:
@@ -131,5 +131,5 @@ class Derivative:
         call = Call._make(self._known + rest_of_call)
         if upstream[0] is None and all(each is None for each in upstream):
             return [None] * len(call.wanted)
-        found = (*self._gradients(call, *upstream), *_NONE)
+        found = chain(self._gradients(call, *upstream), repeat(None))
         return [each if wanted else None for each, wanted in zip(found, call.wanted)]

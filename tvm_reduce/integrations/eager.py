@@ -11,8 +11,8 @@ from ..calls.arrays import Layout
 from ..calls.forms import Form
 from ..calls.repeats import Repeat
 from ..calls.tensors import is_watched
-from ..losses import cross_entropy
-from .backward import KERNEL_RULES, LOSS, Derivative, saving
+from ..losses import LOSS, cross_entropy
+from .backward import KERNEL_RULES, Derivative, saving
 
 
 def compute(

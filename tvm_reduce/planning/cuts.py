@@ -93,25 +93,27 @@ class Sizing(NamedTuple):
             return round_up(-(-near // frame.length.size), self.group) * frame.kept.stride(lead)
         return near
 
+    def _ends_in_one_run(self) -> bool:
+        """Whether a kept axis goes straight on from the innermost one in memory."""
+        middle, inner = self.box.axes[-2:]
+        return not middle.reduced and middle.continues(inner, named(self.program, Role.ELEMENT))
+
     def lifts_inner(self) -> bool:
         """Whether a short inner reduced axis is better treated as more columns."""
         if self.frame.is_columns or len(self.box.axes) < 3 or self.program.indexed:
             return False
-        above, middle, inner = self.box.axes[-3:]
-        adjacent = not middle.reduced and middle.continues(inner, named(self.program, Role.ELEMENT))
+        above, _, inner = self.box.axes[-3:]
         short = inner.size < 2 * self.lanes or inner.size < min(16 * self.lanes, above.size // 4)
-        return adjacent and above.reduced and above.size >= 32 and short
+        return self._ends_in_one_run() and above.reduced and above.size >= 32 and short
 
     def is_split_by_parameters(self, spare_bytes: int) -> bool:
         """Whether columns come in groups only for their parameters, which are cheap to repeat."""
         if not (self.frame.is_columns and self.frame.spread) or len(self.box.axes) < 3:
             return False
-        middle, inner = self.box.axes[-2:]
         names = named(self.program, Role.PARAMETER)
         varying = (axis.size for axis in self.box.axes if any(map(axis.stride, names)))
-        copies = math.prod(varying) * inner.size * len(names)
-        adjacent = not middle.reduced and middle.continues(inner, named(self.program, Role.ELEMENT))
-        return adjacent and copies < min(spare_bytes // 16, self.box.size // 8)
+        copies = math.prod(varying) * self.box.axes[-1].size * len(names)
+        return self._ends_in_one_run() and copies < min(spare_bytes // 16, self.box.size // 8)
 
     def fold(self) -> int:
         """How many narrow rows to take as one."""
