@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import ml_dtypes
 import numpy as np
@@ -12,18 +12,52 @@ import numpy as np
 import tvm_reduce as tr
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
+INTEGERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 EPS = 1e-5
+MOMENTUM = 0.1
+LOWEST = {"weight": -2, "scale": -2, "bias": -15 / 16, "running_mean": -47 / 32, "running_var": 0.5}
+"""Where each parameter's values start. They differ, so that a swap shows even in one channel."""
+
+
+def own_size(x, axis, result, **_):
+    return np.abs(result)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`call` and `exact` take (x, axis). Errors are relative to `scale(x, axis, exact result)`."""
+    """`function` and `exact` take (x, axis), then operands and other options by name.
 
-    call: Callable
+    Errors are relative to `scale(x, axis, exact result)`, which takes the options too.
+    """
+
+    function: Callable
     exact: Callable
-    scale: Callable = lambda x, axis, result: np.abs(result)
-    slack: float = 1  # softmax may be twice as far off, and extremes not at all
+    scale: Callable = own_size
+    slack: float = 1  # softmax and cross entropy may be twice as far off, and extremes not at all
     maps: bool = False
+    takes_out: bool = True
+    operands: tuple[str, ...] = ()
+    spans: Callable = lambda x, axis: ()  # the axes of x that give the operands their shape
+    others: tuple[tuple[Callable, Callable], ...] = ()  # `exact` and `scale` of further results
+
+    def usual_operands(self, x, axis):
+        shape = [x.shape[i] for i in self.spans(x, axis)]
+        return {
+            name: targets(x, axis) if name == "target" else parameter(name, shape)
+            for name in self.operands
+        }
+
+    def results(self, x, axis, **options):
+        found = self.function(x, axis, **self.usual_operands(x, axis) | options)
+        return found if self.others else (found,)
+
+    def call(self, x, axis, **options):
+        return self.results(x, axis, **options)[0]
+
+    def lined_up(self, x, axis, operand):
+        """An operand in the shape in which it broadcasts against x."""
+        spans = self.spans(x, axis)
+        return operand.reshape([n if i in spans else 1 for i, n in enumerate(x.shape)])
 
 
 def axes_of(x, axis):
@@ -81,15 +115,10 @@ def arg(function, x, axis):
     return function(last.reshape(*last.shape[: x.ndim - len(axes)], -1), axis=-1)
 
 
-def parameter(shape, low=-2.0):
-    """Exact in every float type."""
-    return (low + np.arange(math.prod(shape)) * 7 % 32 / 8).astype("float32").reshape(shape)
-
-
-def over_axes(x, axis, broadcast=False):
-    axes = axes_of(x, axis)
-    own = parameter([x.shape[i] for i in axes])
-    return own.reshape([n if i in axes else 1 for i, n in enumerate(x.shape)]) if broadcast else own
+def parameter(name, shape):
+    """Exact in every float type, and without a period that could hide a wrong offset."""
+    eighths = np.random.default_rng(list(LOWEST).index(name)).integers(0, 32, shape)
+    return np.asarray(LOWEST[name] + eighths / 8, "float32")
 
 
 def channel_of(x, axis):
@@ -97,80 +126,140 @@ def channel_of(x, axis):
     return max(set(range(x.ndim)) - set(axes_of(x, axis)), default=x.ndim - 1)
 
 
-def per_channel(function, low=-2.0):
-    """A call on (x, a parameter per channel, channel axis)."""
-    return lambda x, axis: function(
-        x, parameter([x.shape[channel_of(x, axis)]], low), channel_of(x, axis)
-    )
+def all_but(x, axis):
+    return tuple(i for i in range(x.ndim) if i != axis)
 
 
-def exact_per_channel(function, low=-2.0):
-    """A definition on (x, that parameter broadcast, the other axes)."""
+def within_channels(x, axis):
+    return all_but(x, channel_of(x, axis))
 
-    def exact(x, axis):
-        channel = channel_of(x, axis)
-        others = tuple(i for i in range(x.ndim) if i != channel)
-        return function(
-            x, np.expand_dims(parameter([x.shape[channel]], low), others).astype(x.dtype), others
-        )
 
-    return exact
+def on_channels(function):
+    return lambda x, axis, **options: function(x, channel_axis=channel_of(x, axis), **options)
 
 
 def group_count(channels):
     return next(count for count in (4, 3, 2, 1) if channels % count == 0)
 
 
-def group_norm(x, axis):
-    x, channel = x[None], channel_of(x, axis) + 1
-    weight = parameter([x.shape[channel]])
-    return tr.group_norm(x, group_count(weight.size), weight, weight, channel_axis=channel)[0]
+def as_one_sample(x, groups, channel, out=None, **operands):
+    target = None if out is None else out[None]
+    result = tr.group_norm(x[None], groups, channel_axis=channel + 1, out=target, **operands)
+    return result[0] if out is None else out
 
 
-def exact_group_norm(x, weight, others):
-    channel = next(i for i in range(x.ndim) if i not in others)
-    split = x.reshape(*x.shape[:channel], group_count(weight.size), -1, *x.shape[channel + 1 :])
-    axes = tuple(i for i in range(split.ndim) if i != channel)
-    return standardized(split, axes).reshape(x.shape) * weight + weight
+def group_norm(x, axis, batched=False, **options):
+    """With `batched`, axis 0 is the batch, unless it holds the channels."""
+    channel = channel_of(x, axis)
+    if batched and channel:
+        return tr.group_norm(x, group_count(x.shape[channel]), channel_axis=channel, **options)
+    return as_one_sample(x, group_count(x.shape[channel]), channel, **options)
 
 
-def training(x, weight, channel):
-    if math.prod(x.shape) == len(weight):  # Refused, like PyTorch; with n = 1 it is the bias.
-        return tr.group_norm(x[None], len(weight), weight, weight, channel_axis=channel + 1)[0]
-    return tr.batch_norm(x, None, None, weight, weight, training=True, channel_axis=channel)
+def in_groups(x, axis, batched=False):
+    """x with its channels split into groups, and the axes within a group."""
+    channel = channel_of(x, axis)
+    count = group_count(x.shape[channel])
+    split = x.reshape(*x.shape[:channel], count, -1, *x.shape[channel + 1 :])
+    return split, all_but(split, channel)[bool(batched and channel) :]
+
+
+def exact_group_norm(x, axis, weight=1, bias=0, batched=False):
+    return standardized(*in_groups(x, axis, batched)).reshape(x.shape) * weight + bias
+
+
+def exact_batch_norm(x, axis, running_mean, running_var, weight=1, bias=0):
+    return (x - running_mean) / np.sqrt(running_var + EPS) * weight + bias
+
+
+def per_channel_count(x, axis):
+    return math.prod(x.shape[i] for i in within_channels(x, axis))
+
+
+def training(x, axis, running_mean, running_var, **options):
+    channel = channel_of(x, axis)
+    if per_channel_count(x, axis) == 1:  # Refused, like PyTorch; with n = 1 it is the bias.
+        result = as_one_sample(x, x.shape[channel], channel, **options)
+    else:
+        result = tr.batch_norm(
+            x, running_mean, running_var, training=True, channel_axis=channel, **options
+        )
+    return result, running_mean, running_var
+
+
+def moved(running, x, axis, batch):
+    if per_channel_count(x, axis) == 1:
+        return np.ravel(running)
+    return np.ravel(running) * (1 - MOMENTUM) + batch * MOMENTUM
+
+
+def channel_mean(x, axis):
+    return x.mean(within_channels(x, axis))
+
+
+def channel_var_sum(x, axis):
+    return (centred(x, within_channels(x, axis)) ** 2).sum(within_channels(x, axis))
+
+
+def new_running_mean(x, axis, running_mean=0, **_):
+    return moved(running_mean, x, axis, channel_mean(x, axis))
+
+
+def running_mean_size(x, axis, result, running_mean=0, **_):
+    return new_running_mean(np.abs(x), axis, np.abs(running_mean))
+
+
+def new_running_var(x, axis, running_var=0, **_):
+    return moved(running_var, x, axis, channel_var_sum(x, axis) / (per_channel_count(x, axis) - 1))
+
+
+def class_axis(x, axis):
+    return axes_of(x, axis)[-1]
 
 
 def targets(x, axis):
-    last = axes_of(x, axis)[-1]
+    last = class_axis(x, axis)
     shape = x.shape[:last] + x.shape[last + 1 :]
-    return (np.arange(math.prod(shape)) * 7919 % x.shape[last]).reshape(shape), last
+    return (np.arange(math.prod(shape)) * 7919 % x.shape[last]).reshape(shape)
 
 
-def cross_entropy(x, axis):
-    target, last = targets(x, axis)
-    return tr.cross_entropy(x, target, axis=last, reduction="none")
+def cross_entropy(x, axis, target, reduction="none", **options):
+    return tr.cross_entropy(x, target, axis=class_axis(x, axis), reduction=reduction, **options)
 
 
-def exact_cross_entropy(x, axis):
-    target, last = targets(x, axis)
-    top, picked = kept(np.max, x, last), np.take_along_axis(x, np.expand_dims(target, last), last)
-    return (top - picked).squeeze(last) + logsumexp(x - top, last)
+def exact_cross_entropy(x, axis, target, reduction="none", ignore_index=-100):
+    last, used = class_axis(x, axis), target != ignore_index
+    top = kept(np.max, x, last)
+    picked = np.take_along_axis(x, np.where(used, target, 0).astype(int), last)
+    losses = (top - picked).squeeze(last) + logsumexp(x - top, last)
+    losses = np.where(used.squeeze(last), losses, 0)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / used.sum()}[reduction]
 
 
-def at_least_one(x, axis, result):
-    return np.maximum(1, np.abs(result))
+def normalized_size(x, axis, result, weight=1, bias=0, scale=1, **_):
+    return reduce(np.maximum, map(np.abs, (1, result, weight, bias, scale)))
 
 
 def of_magnitudes(function):
     return lambda x, axis, result: function(np.abs(x), axis)
 
 
-def normalized(call, exact):
-    return Entry(call, exact, at_least_one, maps=True)
+def normalized(function, exact, *operands, spans=axes_of, others=()):
+    return Entry(
+        function, exact, normalized_size, maps=True, operands=operands, spans=spans, others=others
+    )
 
 
-def exact_statistics(x, _, others):
-    return (centred(x, others) ** 2).sum(others)
+per_channel = partial(normalized, spans=lambda x, axis: (channel_of(x, axis),))
+BATCH_NORM_OPERANDS = ("running_mean", "running_var", "weight", "bias")
+
+
+def layer_norm(x, axis, **options):
+    return tr.layer_norm(x, axis=axis, **options)
+
+
+def exact_layer_norm(x, axis, weight=1, bias=0, **_):
+    return standardized(x, axis) * weight + bias
 
 
 TABLE = {
@@ -187,53 +276,68 @@ TABLE = {
         for name in ("argmax", "argmin")
     },
     "prod": Entry(tr.prod, np.prod),
-    "minmax": Entry(lambda x, axis: tr.minmax(x, axis).max, np.max, slack=0),
-    "minmax.min": Entry(lambda x, axis: tr.minmax(x, axis).min, np.min, slack=0),
+    "minmax": Entry(lambda x, axis: tr.minmax(x, axis).max, np.max, slack=0, takes_out=False),
+    "minmax.min": Entry(lambda x, axis: tr.minmax(x, axis).min, np.min, slack=0, takes_out=False),
     "var": Entry(tr.var, variance),
     "std": Entry(tr.std, lambda x, axis: np.sqrt(variance(x, axis))),
     "nanvar": Entry(tr.nanvar, partial(variance, mean=np.nanmean)),
     "nanstd": Entry(tr.nanstd, lambda x, axis: np.sqrt(variance(x, axis, np.nanmean))),
-    "mean_var": Entry(lambda x, axis: tr.mean_var(x, axis).mean, np.mean, of_magnitudes(np.mean)),
+    "mean_var": Entry(
+        tr.mean_var,
+        np.mean,
+        of_magnitudes(np.mean),
+        takes_out=False,
+        others=((variance, own_size),),
+    ),
     "logsumexp": Entry(tr.logsumexp, logsumexp),
     **{
-        f"norm {p}": Entry(lambda x, axis, p=p: tr.vector_norm(x, p, axis), partial(norm, p))
+        f"norm {p}": Entry(
+            lambda x, axis, p=p, out=None: tr.vector_norm(x, p, axis, out=out), partial(norm, p)
+        )
         for p in (0, 1, 2, 3, math.inf, -math.inf, 1.5, -2, 0.3)
     },
     **{
         f"normalize {p}": normalized(
-            lambda x, axis, p=p: tr.normalize(x, p, axis),
+            lambda x, axis, p=p, out=None: tr.normalize(x, p, axis, out=out),
             lambda x, axis, p=p: x / np.maximum(norm(p, x, axis, True), 1e-12),
         )
         for p in (1, 2, math.inf, 2.5)
     },
     "log_softmax": normalized(tr.log_softmax, log_softmax),
     "softmax": Entry(tr.softmax, lambda x, axis: np.exp(log_softmax(x, axis)), slack=2, maps=True),
-    "cross_entropy": Entry(cross_entropy, exact_cross_entropy),
-    "layer_norm": normalized(
-        lambda x, axis: tr.layer_norm(x, over_axes(x, axis), over_axes(x, axis), axis=axis),
-        lambda x, axis: (standardized(x, axis) + 1) * over_axes(x, axis, True),
+    "cross_entropy": Entry(
+        cross_entropy,
+        exact_cross_entropy,
+        slack=2,
+        operands=("target",),
+        spans=lambda x, axis: all_but(x, class_axis(x, axis)),
     ),
-    "layer_norm plain": normalized(lambda x, axis: tr.layer_norm(x, axis=axis), standardized),
+    "layer_norm": normalized(layer_norm, exact_layer_norm, "weight", "bias"),
+    "layer_norm plain": normalized(layer_norm, exact_layer_norm),
     "rms_norm": normalized(
-        lambda x, axis: tr.rms_norm(x, over_axes(x, axis), axis=axis),
-        lambda x, axis: x / np.sqrt(kept(np.mean, x * x, axis) + EPS) * over_axes(x, axis, True),
+        lambda x, axis, **options: tr.rms_norm(x, axis=axis, **options),
+        lambda x, axis, weight=1: x / np.sqrt(kept(np.mean, x * x, axis) + EPS) * weight,
+        "weight",
     ),
-    "group_norm": normalized(group_norm, exact_per_channel(exact_group_norm)),
+    "group_norm": per_channel(group_norm, exact_group_norm, "weight", "bias"),
     "batch_norm_stats": Entry(
-        per_channel(lambda x, _, c: tr.batch_norm_stats(x, channel_axis=c).var_sum),
-        exact_per_channel(exact_statistics),
+        lambda x, axis: on_channels(tr.batch_norm_stats)(x, axis)[::-1],
+        channel_var_sum,
+        takes_out=False,
+        others=((channel_mean, of_magnitudes(channel_mean)),),
     ),
-    "affine_channel": normalized(
-        per_channel(lambda x, w, c: tr.affine_channel(x, w, w, channel_axis=c)),
-        exact_per_channel(lambda x, w, _: x * w + w),
+    "affine_channel": per_channel(
+        on_channels(tr.affine_channel),
+        lambda x, axis, scale, bias: x * scale + bias,
+        "scale",
+        "bias",
     ),
-    "batch_norm": normalized(
-        per_channel(lambda x, w, c: tr.batch_norm(x, w, w, w, channel_axis=c), 0.5),
-        exact_per_channel(lambda x, w, _: (x - w) / np.sqrt(w + EPS) * w, 0.5),
-    ),
-    "batch_norm training": normalized(
-        per_channel(training),
-        exact_per_channel(lambda x, w, others: standardized(x, others) * w + w),
+    "batch_norm": per_channel(on_channels(tr.batch_norm), exact_batch_norm, *BATCH_NORM_OPERANDS),
+    "batch_norm training": per_channel(
+        training,
+        lambda x, axis, **operands: exact_layer_norm(x, within_channels(x, axis), **operands),
+        *BATCH_NORM_OPERANDS,
+        others=((new_running_mean, running_mean_size), (new_running_var, own_size)),
     ),
 }
 
@@ -261,9 +365,9 @@ def assert_close(result, exact, scale, slack=1):
     with np.errstate(all="ignore"):
         allowed = (1e-13 if info.bits == 64 else 5e-6 * slack) * scale * bool(slack)
         allowed = allowed + (info.bits == 16) * float(info.eps) / 2 * np.abs(exact)
-        allowed = allowed + float(
-            info.tiny if slack > 1 and info.bits > 16 else info.smallest_subnormal
-        )
+        # Exponentials below the smallest normal number of the work may count as 0.
+        flushed = np.finfo("float64" if info.bits == 64 else "float32").tiny * (slack > 1)
+        allowed = allowed + max(float(flushed), float(info.smallest_subnormal))
         wide = result.astype("float64").astype(np.longdouble)
         rounded = np.asarray(exact).astype("float64").astype(result.dtype).astype("float64")
         same = (wide == rounded) | (np.isnan(wide) & np.isnan(exact))
@@ -273,11 +377,62 @@ def assert_close(result, exact, scale, slack=1):
     )
 
 
-def check(name, x, axis):
-    entry = TABLE[name]
-    result = entry.call(x, axis)
-    wide = x.astype("float64").astype(np.longdouble)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        exact = entry.exact(wide, axis)
-        assert_close(result, exact, entry.scale(wide, axis, exact), entry.slack)
-    return result
+def result_dtype(name, dtype):
+    op = name.removeprefix("nan").split(".")[0]
+    if op.startswith("arg"):
+        return "int64"
+    if dtype in FLOATS:
+        return "float32" if op == "batch_norm_stats" and "16" in dtype else dtype
+    if op in ("sum", "prod"):
+        return "uint64" if dtype.startswith("u") else "int64"
+    return dtype if op in ("max", "min", "minmax") else "float64"
+
+
+def extended(array):
+    return array.astype("float64").astype(np.longdouble)
+
+
+class Expectation:
+    """A call's exact results. Make it before the call, which may overwrite its arguments."""
+
+    def __init__(self, name, x, axis, out_dtype=None, **options):
+        self.entry = entry = TABLE[name]
+        self.dtype = out_dtype or result_dtype(name, x.dtype.name)
+        self.in_float64 = self.dtype == "float64" or result_dtype("var", x.dtype.name) == "float64"
+        given = {
+            key: entry.lined_up(x, axis, extended(value)) if key in entry.operands else value
+            for key, value in (entry.usual_operands(x, axis) | options).items()
+            if value is not None
+        }
+        self.results = []
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            # Integer results are NumPy's own, which wrap around.
+            wide = x if x.dtype.name in INTEGERS and self.dtype in INTEGERS else extended(x)
+            for definition, scale in ((entry.exact, entry.scale), *entry.others):
+                exact = definition(wide, axis, **given)
+                self.results.append((exact, scale(wide, axis, exact, **given)))
+
+    @property
+    def shape(self):
+        return np.shape(self.results[0][0])
+
+    def judge(self, results):
+        assert results[0].dtype.name == self.dtype
+        for found, (exact, scale) in zip(results, self.results, strict=True):
+            if found is None:  # A running statistic that was left out.
+                continue
+            if found.dtype.name in INTEGERS:
+                exact = np.asarray(exact).astype(found.dtype)
+            elif found.dtype.name == "float64" and not self.in_float64:
+                found = found.astype("float32")  # Parameters are read in the type of the work.
+            assert_close(found.astype(found.dtype.name), exact, scale, self.entry.slack)
+
+
+def check(name, x, axis, **options):
+    """`options` may replace operands, leave them out with None, or give `out`."""
+    out_dtype = options["out"].dtype.name if "out" in options else None
+    others = {key: value for key, value in options.items() if key != "out"}
+    expectation = Expectation(name, x, axis, out_dtype, **others)
+    results = TABLE[name].results(x, axis, **options)
+    expectation.judge(results)
+    return results[0]

@@ -1,29 +1,15 @@
 """Nothing is read outside an array, and little is allocated."""
 
-import ctypes
-import mmap
 import tracemalloc
 
 import numpy as np
 import pytest
 from table import TABLE, check, sample
 from test_layouts import EVERY_MECHANISM, EXOTIC, LAYOUTS
+from values import kinds_for, values
+from views import fenced
 
 import tvm_reduce as tr
-
-
-def fenced(x, at_end):
-    """A copy of x that touches an unreadable page."""
-    inside = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    space = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), "uint8")
-    for fence in (0, inside + mmap.PAGESIZE):
-        assert not ctypes.CDLL(None).mprotect(
-            ctypes.c_void_p(space.ctypes.data + fence), mmap.PAGESIZE, 0
-        )
-    start = mmap.PAGESIZE + at_end * (inside - x.nbytes)
-    copy = space[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
-    copy[...] = x
-    return copy
 
 
 @pytest.mark.parametrize("name", EVERY_MECHANISM)
@@ -37,14 +23,29 @@ def test_arrays_that_touch_an_unreadable_page(name, dtype):
             check(name, fenced(sample(shape, dtype), at_end), axis)
 
 
+@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_conditional_passes_beside_an_unreadable_page(name, dtype):
+    """Rescaling and recentring passes have loops, and so tails, of their own."""
+    rng = np.random.default_rng(0)
+    layouts = [((5,), 0), ((1, 67), 1), ((3, 4, 7), (0, 2)), ((3, 2051), 1), ((9, 301), 1)]
+    layouts += [LAYOUTS[each] for each in ("rows", "short rows", "columns", "narrow columns")]
+    for shape, axis in layouts:
+        for kind in kinds_for(name):
+            x = values(rng, name, shape, dtype, kind)
+            for at_end in (False, True):
+                operands = TABLE[name].usual_operands(x, axis)
+                operands = {key: fenced(each, at_end) for key, each in operands.items()}
+                check(name, fenced(x, at_end), axis, **operands)
+
+
 @pytest.mark.parametrize("shape", [(5, 3), (37, 3), (9, 17), (3, 4099), (9001, 3)])
 def test_parameters_and_out_that_end_at_an_unreadable_page(shape):
     x = sample(shape)
-    weight, out = fenced(sample(shape[1]), True), fenced(x, True)
+    weight, bias = (fenced(sample(shape[1], seed=seed), True) for seed in (1, 2))
+    out = fenced(x, True)
     for function in (tr.layer_norm, tr.affine_channel):
-        np.testing.assert_array_equal(
-            function(x, weight, weight, out=out), function(x, weight, weight)
-        )
+        np.testing.assert_array_equal(function(x, weight, bias, out=out), function(x, weight, bias))
     for axis in (0, 1):
         np.testing.assert_array_equal(
             tr.var(x, axis, out=fenced(tr.sum(x, axis), True)), tr.var(x, axis)

@@ -9,9 +9,9 @@ import pytest
 from commands import CALL, RIGHT, command, log_of, processes_using, start, wait_until
 
 import tvm_reduce as tr
-from tvm_reduce.cpu import host
+from tvm_reduce.cpu import LEVELS, Cpu, host
 from tvm_reduce.kernel import Task
-from tvm_reduce.runtime import records
+from tvm_reduce.runtime import records, settings
 from tvm_reduce.runtime.settings import Settings
 from tvm_reduce.runtime.worker import Worker, WorkerLost
 from tvm_reduce.schedules.space import defaults, fingerprint, permits
@@ -57,11 +57,17 @@ print(dict(use.decisions), tr.softmax(x)[-1, -1] == 1 / 16)"""
     assert python(setup + "x = x[1:]\n" + show, TVM_REDUCE_CACHE=store) == f"{poor} True"
 
 
-def test_each_typical_case_reaches_its_task():
-    for task in general_tasks():
-        for case in typical_cases(task)[:1]:
+@pytest.mark.parametrize("level", LEVELS)
+def test_each_typical_case_reaches_its_task(level):
+    before = settings.current()
+    settings.use(Settings(Cpu(level, frozenset(LEVELS[level]))))  # Planning needs no such host.
+    try:
+        for task in general_tasks():
+            case = typical_cases(task)[0]
             reached = {launch.kernel.task[1:] for launch in case.plan().launches}
-            assert task[1:] in reached or host().vector_bytes < 64, (task, case)
+            assert task[1:] in reached, (task, case)
+    finally:
+        settings.use(before)
 
 
 def test_shipped_records_are_current():

@@ -15,6 +15,7 @@ from ..kernel import Task
 from ..maths.declare import Role
 from ..planning.pieces import Array
 from ..planning.plans import Plan
+from ..runtime.settings import current
 from ..schedules.space import ANY_SIZE, FAMILIES, SIZES
 
 
@@ -109,11 +110,19 @@ def general_tasks() -> Iterator[Task]:
             yield Task(family, pattern, size)
 
 
+def _lengths(pattern: str) -> tuple[int, ...]:
+    """Two patterns end at a number of vectors, which is fewer elements if vectors are narrow."""
+    lengths = _LENGTHS[pattern]
+    if pattern in ("medium_rows", "narrow_columns") and current().cpu.vector_bytes < 32:
+        return (lengths[0] // 2, *lengths[1:])
+    return lengths
+
+
 def typical_cases(task: Task) -> list[Case]:
     """The case on which `task` is tuned, then nearby ones that must not get slower."""
     cases, down = [], task.pattern.endswith("columns")
     ops = (FAMILIES[task.family], *_RELATIVES[task.family])
-    for op, elements, length in zip(ops, _ELEMENTS[task.size], _LENGTHS[task.pattern]):
+    for op, elements, length in zip(ops, _ELEMENTS[task.size], _lengths(task.pattern)):
         program = step_for(op, "float32").program
         shape: tuple[int, ...] = (elements // length, length)
         if down and (len(program.sweeps) > 1 or (program.maps and program.passes)):

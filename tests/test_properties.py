@@ -1,0 +1,56 @@
+"""A quick run of the seeded properties. `scripts/fuzz` goes on where it stops."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import WITH_BACKWARD_KERNELS, draw
+from properties import check_seed
+from table import TABLE
+
+SEEDS = range(1000)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_seed(seed):
+    check_seed(seed)
+
+
+def test_the_seeds_reach_every_entry_and_kind_of_call():
+    cases = [draw(seed) for seed in SEEDS]
+    assert {case.name for case in cases if not case.gradient} == set(TABLE)
+    assert {case.name for case in cases if case.gradient} == set(WITH_BACKWARD_KERNELS)
+    assert {case.options.get("reduction") for case in cases} == {None, "none", "sum", "mean"}
+    assert {case.out.view for case in cases if case.out} >= {"in place", "overlapping"}
+    assert {case.cores for case in cases} >= {1, 256}
+    assert {step for case in cases for step in case.x.view.steps} >= {-1, 0, 2, 3, 4, 5}
+
+
+def test_a_failure_says_how_to_repeat_it(monkeypatch):
+    name = draw(0).name
+    monkeypatch.setitem(TABLE, name, replace(TABLE[name], exact=lambda *_: np.arange(2.0)))
+    with pytest.raises(AssertionError, match=r"(?s)shape: .*--seed 0 "):
+        check_seed(0)
+
+
+def fuzz(*arguments):
+    return subprocess.run(
+        [Path(__file__).parents[1] / "scripts/fuzz", "--minutes=0", *arguments],
+        env=os.environ | {"PYTHON": sys.executable},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_the_fuzzer_repeats_one_seed():
+    done = fuzz("--seed=0")
+    assert done.returncode == 0 and "Seeds checked: 1." in done.stdout, done.stdout + done.stderr
+
+
+def test_the_fuzzer_names_a_seed_that_gives_no_answer():
+    done = fuzz("--seed=5", "--patience=0")
+    assert done.returncode == 1 and "Seed 5 failed.\nNo answer" in done.stdout

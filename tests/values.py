@@ -1,0 +1,77 @@
+"""Data for any entry of the table, much of which takes the kernels' conditional passes."""
+
+import ml_dtypes
+import numpy as np
+from table import FLOATS, sample
+
+HARD = ("huge", "tiny", "two scales", "offset", "outliers", "ties", "nan", "inf", "masks")
+
+
+def kinds_for(name):
+    """The kinds of data on which an entry has a promised result."""
+    if name == "prod":  # It may overflow on the way.
+        return ("nan", "inf")
+    # With a logit of +inf, the loss is inf - inf.
+    return tuple(kind for kind in HARD if (name, kind) != ("cross_entropy", "inf"))
+
+
+def _some(rng, shape):
+    """A few places, a long run of them, many, or one whole slice."""
+    chosen = np.zeros(shape, bool)
+    how = rng.integers(4)
+    if how == 0:
+        chosen.flat[rng.choice([0, rng.integers(chosen.size), chosen.size - 1], 2)] = True
+    elif how == 1:
+        start, stop = sorted(rng.choice([0, *rng.integers(chosen.size, size=2), chosen.size], 2))
+        chosen.reshape(-1)[start : stop + 1] = True
+    elif how == 2:
+        chosen = rng.random(shape) < 0.4
+    else:
+        chosen.swapaxes(0, rng.integers(len(shape)))[-1] = True
+    return chosen
+
+
+def _hardened(rng, x, kind, dtype):
+    info = ml_dtypes.finfo(dtype)
+    largest, smallest = float(info.max), float(info.tiny)
+    within_one = np.clip(x / 8, -1, 1)
+    if kind == "huge":
+        return within_one * rng.choice([largest, largest / 64, largest**0.6])
+    if kind == "tiny":
+        return x * rng.choice([smallest * 4, smallest**0.6])
+    if kind == "two scales":
+        return np.where(_some(rng, x.shape), x * largest**0.6, x * rng.choice([0, smallest**0.6]))
+    if kind == "offset":
+        return 1000 * (1 + x * float(info.eps) * rng.choice([0.3, 30]))
+    if kind == "outliers":
+        return np.where(_some(rng, x.shape), 1e4, x * 1e-3 + 0.1)
+    if kind == "ties":
+        return np.sign(np.round(x / 6))
+    special = {"nan": np.nan, "inf": rng.choice([np.inf, np.inf, -np.inf]), "masks": -np.inf}
+    return np.where(_some(rng, x.shape), special[kind], x)
+
+
+def _integers(rng, shape, dtype, kind):
+    """Ordinary ones are small, and others use the type's whole range."""
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if kind == "ordinary":
+        low, high = max(low, -9), min(high, 9)
+    elif kind == "offset":
+        low = max(low, high - 9)
+    return rng.integers(low, high, shape, dtype, endpoint=True)
+
+
+def values(rng, name, shape, dtype, kind="ordinary", in_float64=False):
+    """`in_float64` says that the work will be that wide, whatever the dtype."""
+    if dtype in FLOATS:
+        x = sample(shape, "float64", "" if name == "logsumexp" else name, rng.integers(2**32))
+        x = (x if kind == "ordinary" else _hardened(rng, x, kind, dtype)).astype(dtype)
+    else:
+        x = _integers(rng, shape, dtype, kind)
+    if name == "prod" and dtype not in (*FLOATS, "bool"):
+        return x | 1  # Even factors would soon make it 0.
+    if name == "logsumexp" and (in_float64 or dtype not in ("float32", "float16", "bfloat16")):
+        # As in `sample`: float64 is not relatively exact where max and log(sum) cancel.
+        with np.errstate(invalid="ignore"):
+            return np.where((x < 0) & (x > -50), -x, x)
+    return x
