@@ -12,7 +12,7 @@ from ..compiler.nest import cursor
 from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span, vectorize
 from ..maths.program import Pass
 from .grid import ceil_div
-from .tile import ALWAYS, Place, Tile, fold_types
+from .tile import ALWAYS, Place, Tile, fold_types, reduced_folds
 
 SAMPLED_ROWS = 16
 
@@ -44,7 +44,7 @@ class Columns(Tile):
 
         def folded(lane: Expr) -> Expr:
             at = Place(start, plane, top + row.var * step, lane)
-            return self.reduce(sweep, [self.term(fold, at) for fold in sweep.folds], [row])
+            return self.reduce(sweep, [self.term(fold, at) for fold in reduced_folds(sweep)], [row])
 
         sch = schedule_of(te.compute((index(width),), folded, "fold"))
         _, way = sch.split(sch.get_loops(sch.get_sblock("fold"))[-1], [None, ways])

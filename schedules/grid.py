@@ -28,7 +28,8 @@ class Grid(ABC):
 
     def __init__(self, kernel: Kernel, cpu: Cpu) -> None:
         self.kernel, self.program, self.cpu = kernel, kernel.program, cpu
-        self.nest, self.memory = Nest(), Memory(lead=self.program.arrays[0].name)
+        self.nest = Nest()
+        self.memory = Memory(lead=self.program.arrays[0].name, fences="avx512f" in cpu.flags)
         self.roles = {operand.name: operand.role for operand in self.program.arrays}
 
     @abstractmethod
@@ -45,7 +46,7 @@ class Grid(ABC):
         for extent in self.shape[:OUTER_AXES]:
             count = count * extent
         with self.nest.loop("tile", count) as tile:
-            with self.nest.scope() as steps:
+            with self.nest.scope() as steps, self.nest.stack():
                 self._enter(tile, tiles, addresses)
                 self.run()
             self.nest.add(_block("tile", kept_rolled(tirx.SeqStmt(steps))))

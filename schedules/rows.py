@@ -17,7 +17,7 @@ from ..compiler.stages import factored, merge_lanes, schedule_of, span, substitu
 from ..maths.program import Pass
 from .grid import ceil_div
 from .space import CHAIN
-from .tile import ALWAYS, Place, Tile, fold_types
+from .tile import ALWAYS, Place, Tile, fold_types, reduced_folds
 
 
 class Block(NamedTuple):
@@ -123,7 +123,7 @@ class Rows(Tile):
                     self.term(fold, at),
                     neutral(*typed),
                 )
-                for fold, typed in zip(sweep.folds, types)
+                for fold, typed in zip(reduced_folds(sweep), types)
             ]
             return self.reduce(sweep, terms, [plane, step, lane])
 

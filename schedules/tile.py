@@ -46,8 +46,18 @@ class Place(NamedTuple):
     held: Expr = 0  # which of the outputs whose values are held in registers
 
 
+def reduced_folds(sweep: Pass) -> tuple[Value, ...]:
+    """The folds that `rfactor` sees.
+
+    It tries every pair as an argmax, and fails if the first is unsigned. Such a pair gets a third
+    fold, which nothing reads and LLVM removes.
+    """
+    is_unsigned_pair = len(sweep.folds) == 2 and sweep.folds[0].args[0].dtype.startswith("uint")
+    return (*sweep.folds, sweep.folds[0]) if is_unsigned_pair else sweep.folds
+
+
 def fold_types(sweep: Pass) -> tuple[tuple[str, str], ...]:
-    return tuple((fold.detail[0], fold.args[0].dtype) for fold in sweep.folds)
+    return tuple((fold.detail[0], fold.args[0].dtype) for fold in reduced_folds(sweep))
 
 
 class Tile(Grid):
@@ -73,7 +83,8 @@ class Tile(Grid):
         usual, doubts = self.program.usual
         for sweep in self.program.passes:
             if sweep.when is None:
-                self._run_pass(sweep)
+                self._make_room(sweep)
+                self._prepare_and_fold(sweep)
         if not doubts:
             self._finish(usual)
             return
@@ -89,28 +100,27 @@ class Tile(Grid):
     def _branch(self, branch: AbstractContextManager[None]) -> Iterator[None]:
         """What is stored inside is not known afterwards."""
         before = dict(self.stored)
-        with branch:
+        with branch, self.nest.reusing_stack():
             yield
         self.stored = before
 
     def _make_room(self, sweep: Pass) -> None:
         self.stored |= {fold: self.tile_array(fold.dtype) for fold in sweep.folds}
-        self.carries = {
-            fold: self.tile_array("float64")
-            for fold in sweep.folds
-            if (fold.detail, fold.dtype) == (("add", False), "float32")
-        }
 
-    def _run_pass(self, sweep: Pass) -> None:
-        self._make_room(sweep)
+    def _prepare_and_fold(self, sweep: Pass) -> None:
         self._prepare(fold.args[0] for fold in sweep.folds)
-        self.fold(sweep)
+        with self.nest.reusing_stack():
+            self.carries = {
+                fold: self.tile_array("float64")
+                for fold in sweep.folds
+                if (fold.detail, fold.dtype) == (("add", False), "float32")
+            }
+            self.fold(sweep)
 
     def _run_if_needed(self, sweep: Pass, condition: Value) -> None:
         self._make_room(sweep)
         with self._branch(self.nest.when(self._anywhere(condition))):
-            self._prepare(fold.args[0] for fold in sweep.folds)
-            self.fold(sweep)
+            self._prepare_and_fold(sweep)
         # A masked load from a page that was never written takes a microsecond, every time.
         with self.nest.otherwise():
             self._per_output([(const(0, fold.dtype), self.stored[fold]) for fold in sweep.folds])
@@ -145,10 +155,10 @@ class Tile(Grid):
         return self.memory.arrays[name][self.offset(name, at) + (0 if spread else at.lane)]
 
     def term(self, fold: Value, at: Place) -> Expr:
-        term = self.express(fold.args[0], at)
+        term = self.express(fold.args[0], at, in_fold=True)
         return copied_to(self.element(self.result, at), term) if fold.args[0] is self.kept else term
 
-    def express(self, root: Value, at: Place) -> Expr:
+    def express(self, root: Value, at: Place, in_fold: bool = False) -> Expr:
         per_output = root.level < Level.ELEMENT or self.across_outputs
         output = at.output + (at.lane if per_output else 0)
 
@@ -157,7 +167,7 @@ class Tile(Grid):
                 return self.held[value][at.held]
             if value in self.stored:
                 return self.stored[value][output]
-            if value is self.kept and value is not root:
+            if value is self.kept and not in_fold:
                 return self.element(self.result, at)
             if value.op == "operand":
                 if value.level is Level.UNIFORM:

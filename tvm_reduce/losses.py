@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .calls.arrays import dtype_of, is_recorded, is_tensor, plain, view_of
+from .calls.arrays import destination, dtype_of, is_recorded, is_tensor, plain, view_of
 from .calls.dispatch import run
 from .calls.forms import Form, bind
 from .dtypes import numpy_dtype, real_type
@@ -52,25 +52,36 @@ def cross_entropy(
         logits = plain(logits, "logits")
     if type(target) is not np.ndarray and not is_tensor(target):
         target = plain(target, "target")
-    # The kernels mark a target that is out of range with a negative loss.
     if reduction == "none":
-        result = run("cross_entropy", form, logits, scalars, None, (target,))
-        invalid = math.prod(result.shape) and run("nanmin", _WHOLE, result).item() < 0
-    elif math.prod(target.shape) <= MOST_LOSSES:
-        result = run(
-            _TOTALS[reduction], _WHOLE, run("marked_losses", form, logits, scalars, None, (target,))
-        )
-        invalid = float(result) < 0
-        if result.dtype != logits.dtype:
-            result = _scalar_like(logits, result.item())
+        _check_targets(form, logits, target, ignore_index)
+        return run("cross_entropy", form, logits, scalars, out, (target,))
+    wide = out is not None and dtype_of(destination(out, "out")) == "float64"
+    if math.prod(target.shape) <= MOST_LOSSES:
+        result = run(_TOTALS[reduction], _WHOLE, _losses(form, logits, target, scalars, wide))
+        invalid = int(float(result) < 0)
     else:
-        halves, used, invalid = _tally_in_pieces(form, logits, target, scalars)
+        halves, used, invalid = _tally_in_pieces(form, logits, target, scalars, wide)
         divisor = 1 if reduction == "sum" else used or math.nan
-        terms = (half / divisor * unit * 2 for unit, half in halves)
-        result = _scalar_like(logits, sum(terms))
+        result = np.float64(sum(half / divisor * unit * 2 for unit, half in halves))
     if invalid:
         raise _index_error(logits.shape[axis], target, ignore_index)
-    return result if out is None else run("max", ("along", (), False, tuple), result, (), out)
+    if out is not None:
+        return run("max", ("along", (), False, tuple), result, (), out)
+    return result if result.dtype == logits.dtype else _scalar_like(logits, result.item())
+
+
+def _losses(form: Form, logits: Any, target: Any, scalars: tuple[int], wide: bool) -> Any:
+    out = np.empty(bind(form, logits.shape).result_shape) if wide else None
+    return run("marked_losses", form, logits, scalars, out, (target,))
+
+
+def _check_targets(form: Form, logits: Any, target: Any, ignore_index: int) -> None:
+    """Before anything is written."""
+    classes = logits.shape[bind(form, logits.shape).axes[0]]
+    if "int" not in dtype_of(target) or not math.prod(target.shape):
+        return
+    if run("invalid_targets", _WHOLE, target, (ignore_index, classes)):
+        raise _index_error(classes, target, ignore_index)
 
 
 def _scalar_like(logits: Any, value: float) -> Any:
@@ -94,7 +105,7 @@ def _pieces(logits: Any, target: Any, most: int) -> Iterator[tuple[Any, Any]]:
 
 
 def _tally_in_pieces(
-    form: Form, logits: Any, target: Any, scalars: tuple[int]
+    form: Form, logits: Any, target: Any, scalars: tuple[int], wide: bool
 ) -> tuple[list[tuple[float, float]], int, int]:
     """Each piece's scaled sum of halved losses, and the counts of used and invalid targets."""
     logits, target = view_of(plain(logits, "logits")), view_of(plain(target, "target"))
@@ -102,7 +113,7 @@ def _tally_in_pieces(
     binding.check("target", Role.OUTPUT, target.shape)
     most, last = max(MOST_LOSSES, logits.size // 512), ("classes", -1, 0, int)
     tallies = [
-        run("tally", _WHOLE, run("marked_losses", last, piece, scalars, None, (targets,)))
+        run("tally", _WHOLE, _losses(last, piece, targets, scalars, wide))
         for piece, targets in _pieces(np.moveaxis(logits, binding.axes[0], -1), target, most)
     ]
     units, totals, used, invalid = ([each.item() for each in field] for field in zip(*tallies))

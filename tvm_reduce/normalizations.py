@@ -6,7 +6,10 @@ import numpy as np
 
 from .calls.arrays import destination, is_tensor, view_of
 from .calls.dispatch import run
+from .calls.forms import bind
 from .reductions import Axis, norm_op, number
+
+_MOST_CHANNELS = 1 << 14
 
 
 def _epsilon(eps: Any) -> float:
@@ -108,11 +111,33 @@ def batch_norm(
     )
     for name, statistic in running.items():
         _check_running(statistic, name)
+    if _is_large_and_apart(x, out, channel_axis, parameters):
+        for start in range(0, x.shape[channel_axis], _MOST_CHANNELS):
+            own = slice(start, start + _MOST_CHANNELS)
+            part = (*[slice(None)] * (channel_axis % x.ndim), own)
+            small = [each if each is None else each[own] for each in parameters]
+            _, *updated = run("batch_norm_training", form, x[part], scalars, out[part], small)
+            for statistic, new in zip(running.values(), updated):
+                _assign(statistic[own], new)
+        return out
     result, *updated = run("batch_norm_training", form, x, scalars, out, parameters)
     if 0 not in result.shape:
         for statistic, new in zip(running.values(), updated):
             _assign(statistic, new)
     return result
+
+
+def _is_large_and_apart(x: Any, out: Any, axis: Any, parameters: Any) -> bool:
+    """Whether the channels can be taken some at a time, so that few new statistics are held."""
+    given = [each for each in parameters if each is not None]
+    if any(type(each) is not np.ndarray for each in (x, out, *given)) or out.shape != x.shape:
+        return False
+    (channels,) = bind(("channels", axis, 0, int), x.shape).result_shape
+    others = given if out is x else [x, *given]
+    apart = all(each.shape == (channels,) for each in given) and not any(
+        np.may_share_memory(out, each) for each in others
+    )
+    return apart and _MOST_CHANNELS < channels < x.size
 
 
 def _check_running(statistic: Any, name: str) -> None:

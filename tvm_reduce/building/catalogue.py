@@ -16,12 +16,17 @@ _USUAL_SHORT_ROWS = (2, 3, 4)
 """Other lengths get a kernel of their own on demand, or run as medium rows from a bundle."""
 _PLAIN = """sum prod mean max min minmax argmax argmin logsumexp var std mean_var
     nansum nanmean nanvar nanstd nanmax nanmin batch_norm_stats affine_channel"""
+_SOFTMAX = ("softmax", "softmax_backward")
 _NORM_GRADIENTS = ("norm_backward", "parameter_gradients")
 PUBLIC_OPS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in _PLAIN.split()},
     "vector_norm": tuple(f"norm_{order}" for order in NORMS),
     "normalize": tuple(f"normalize_{order}" for order in NORMS),
-    "softmax": ("softmax", "softmax_backward"),
+    **{name: (name, "mean") for name in ("mean_var", "batch_norm_stats", "var")},
+    **{name: (name, "nanmean", "sum") for name in ("nanvar", "nanstd")},
+    "std": ("std", "mean"),
+    "logsumexp": ("logsumexp", "max", "softmax"),
+    "softmax": _SOFTMAX,
     "log_softmax": ("log_softmax", "log_softmax_backward"),
     "layer_norm": ("layer_norm", "layer_norm_saving", *_NORM_GRADIENTS),
     "group_norm": ("layer_norm", "layer_norm_saving", *_NORM_GRADIENTS),
@@ -35,10 +40,7 @@ PUBLIC_OPS: dict[str, tuple[str, ...]] = {
     "cross_entropy": ("cross_entropy", "marked_losses", "cross_entropy_backward"),
 }
 """The kernel ops behind each public function."""
-_ON_LOSSES = {
-    "cross_entropy": ("nanmin", "max"),
-    "marked_losses": ("total_loss", "mean_loss", "tally"),
-}
+_ON_LOSSES = {"marked_losses": ("total_loss", "mean_loss", "tally", "max")}
 
 
 def kernel_ops(public: Iterable[str]) -> list[str]:
@@ -61,9 +63,9 @@ def _steps(op: str, dtype: str) -> Iterator[Step]:
         small = {each.dtype for each in (*step.program.inputs[1:], *fields)} | {dtype} & set(HALVES)
         yield from (Step("widen", own, "whole") for own in small)
     for follower in _ON_LOSSES.get(op, ()):
-        yield from _steps(
-            follower, dtype if op == "cross_entropy" and dtype in FLOATS else real_type(dtype)
-        )
+        yield from _steps(follower, real_type(dtype))
+    if op == "cross_entropy":
+        yield from _steps("invalid_targets", "int64")
 
 
 def _variants(step: Step) -> Iterator[Kernel]:

@@ -10,6 +10,7 @@ import numpy as np
 from ..dtypes import ITEMSIZE
 from ..planning.pieces import Array
 from ..runtime.addresses import ADDRESS
+from .meaning import bare_array
 
 _DLPACK_CPU = 1
 Layout = tuple[Hashable, ...]
@@ -94,14 +95,12 @@ def plain(value: Any, name: str) -> Any:
         value = plain_tensor(value, name)
     elif is_lazy(value):
         raise TypeError(f"{name} is a Dask array, which this call would have to compute whole")
-    elif _is_instance(value, "numpy.ma", "MaskedArray"):
-        raise TypeError(f"{name} is a masked array; use filled(nan) and a nan* function instead")
     elif _is_elsewhere(value):
         raise ValueError(f"{name} is not in CPU memory")
     elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         value = np.from_dlpack(value)
     else:
-        value = np.asarray(value)
+        value = bare_array(value, name)
     if (dtype := dtype_of(value)) not in ITEMSIZE:
         raise TypeError(f"{name} has dtype {dtype}; it must be real floats, integers or bool")
     return value

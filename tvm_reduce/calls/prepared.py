@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, numpy_dtype
+from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, numpy_dtype, real_type
 from ..maths.declare import OPS, Role
 from ..maths.program import Operand
 from ..planning.pieces import PIECE_BYTES, Array, Job, dense_strides, memory_order, plan_or_none
@@ -38,7 +38,7 @@ def phantom(shape: Sequence[int], strides: Sequence[int] | None, dtype: str) -> 
 class Prepared:
     def __init__(self, op: str, form: Form, x: Any, parameters: Sequence[Any]) -> None:
         self.kind, view = KINDS[type(x)], view_of(x)
-        self.step = step_for(op, dtype_of(x))
+        self.op, self.step = op, step_for(op, dtype_of(x))
         self.binding = bind(form, view.shape)
         self.operands = self.step.program.inputs[1:]
         self.defaults = [
@@ -126,10 +126,10 @@ class Prepared:
         wanted = self.templates[0]
         if out.shape != wanted.shape:
             raise ValueError(f"out must have shape {wanted.shape}, not {out.shape}")
-        if wanted.dtype.name in FLOATS and out.dtype.name in FLOATS:
-            if out.itemsize > wanted.itemsize:  # As in NumPy, the work is then done that wide.
-                self.step = self.step._replace(dtype=out.dtype.name)
-        elif not np.can_cast(
-            wanted.dtype, out.dtype, "equiv" if self.step.program.indexed else "same_kind"
-        ):
+        is_index = self.step.program.indexed and wanted.dtype.name not in FLOATS
+        if out.dtype.name in FLOATS and not is_index:
+            if out.dtype.name != wanted.dtype.name:  # The work is as wide as either, as in NumPy.
+                widest = max(real_type(self.step.dtype), real_type(out.dtype.name))
+                self.step = step_for(self.op, widest)
+        elif not np.can_cast(wanted.dtype, out.dtype, "equiv" if is_index else "same_kind"):
             raise TypeError(f"out has dtype {out.dtype}, which cannot hold a {wanted.dtype} result")

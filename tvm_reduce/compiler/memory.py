@@ -30,12 +30,24 @@ def lane_mask(valid: Expr, lanes: int) -> Expr:
     return lane < tirx.Broadcast(tirx.Cast("int32", valid), lanes)
 
 
+def _fenced(loaded: Expr, size: int) -> Expr:
+    """Keep a masked load of `size` bytes an instruction of its own, at no cost.
+
+    With AVX-512, LLVM may fold it into arithmetic under the same mask, and later unfold it
+    without the mask.
+    """
+    floats = tirx.reinterpret(f"float32x{size // 4}", loaded)
+    fence = tirx.call_llvm_pure_intrin(floats.ty, "llvm.arithmetic.fence", floats)
+    return tirx.reinterpret(loaded.ty, fence)
+
+
 @dataclass
 class Memory:
     """The caller's arrays. Only a mask keeps a vector from reaching past their ends."""
 
     arrays: dict[str, Buffer] = field(default_factory=dict)
     lead: str = "x"
+    fences: bool = False  # whether the CPU has masked arithmetic
     helpers: dict[str, str] = field(default_factory=dict)
     """LLVM functions, inlined later, for the two instructions that TVM cannot express."""
 
@@ -46,9 +58,10 @@ class Memory:
         if valid is None:
             return buffer[ramp]
         lanes = int(ramp.lanes)
-        return tirx.op.masked_load(
+        loaded = tirx.op.masked_load(
             f"{buffer.ty.dtype}x{lanes}", buffer, ramp, lane_mask(valid, lanes)
         )
+        return _fenced(loaded, lanes * ITEMSIZE[str(buffer.ty.dtype)]) if self.fences else loaded
 
     def store(self, buffer: Buffer, value: Expr, ramp: Expr, valid: Expr | None) -> Stmt:
         if valid is None:

@@ -14,6 +14,8 @@ from .expressions import Expr, index
 Stmt = Any
 Buffer = Any
 CACHE_LINE = 64
+STACK_BYTES = 128 << 10
+"""The most that a kernel's arrays may take, so that a call stays within its documented stack."""
 CONTROL = "at_"
 """The prefix of variables that steer loops and addresses, and hold no array values."""
 
@@ -45,6 +47,8 @@ class Nest:
 
     def __init__(self) -> None:
         self._open: list[list[Stmt]] = [[]]
+        self._stack_start = tirx.Var(f"{CONTROL}stack", "int64")
+        self._stack_used = self._most_stack = 0
 
     def add(self, statement: Stmt) -> None:
         self._open[-1].append(statement)
@@ -104,11 +108,32 @@ class Nest:
         self.add(allocate(buffer))
         return buffer
 
-    def stack_array(self, name: str, dtype: str, size: int) -> Buffer:
-        """An array on a cache line. TVM aligns to 16 bytes at most."""
-        space = self.registers(f"{name}_space", "uint8", size * ITEMSIZE[dtype] + CACHE_LINE)
+    @contextmanager
+    def stack(self) -> Iterator[None]:
+        """Make room for the stack arrays that are added inside."""
+        with self.scope() as body:
+            yield
+        if self._most_stack > STACK_BYTES:
+            raise ValueError(f"the kernel needs {self._most_stack} bytes of stack arrays")
+        # TVM aligns to 16 bytes at most.
+        space = self.registers("stack", "uint8", self._most_stack + CACHE_LINE)
         start = address_of(space, index(CACHE_LINE - 1)) & index(-CACHE_LINE)
-        return self.at_address(name, dtype, start)
+        self.add(tirx.Bind(self._stack_start, start))
+        self.add(sequence(body))
+
+    def stack_array(self, name: str, dtype: str, size: int) -> Buffer:
+        """An array that starts a cache line."""
+        array = self.at_address(name, dtype, self._stack_start + self._stack_used)
+        self._stack_used += -(-size * ITEMSIZE[dtype] // CACHE_LINE) * CACHE_LINE
+        self._most_stack = max(self._most_stack, self._stack_used)
+        return array
+
+    @contextmanager
+    def reusing_stack(self) -> Iterator[None]:
+        """The stack arrays that are added inside are not read afterwards."""
+        before = self._stack_used
+        yield
+        self._stack_used = before
 
 
 ROLLED = """define i32 @rolled() {

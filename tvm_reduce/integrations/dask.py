@@ -95,6 +95,26 @@ class _Tasks:
         return result
 
 
+def _as_declared(block: Any, dtype: np.dtype[Any], expected: tuple[int, ...]) -> Array:
+    """Dask does not check its blocks, and counts and flat indices come from the metadata."""
+    array = plain(block, "a block of x")
+    if array.shape != expected:
+        raise ValueError(
+            f"a block of x has shape {array.shape}, but x.chunks says {expected}; "
+            "give map_blocks the right chunks, or call x.compute_chunk_sizes()"
+        )
+    if not np.can_cast(array.dtype, dtype):
+        raise TypeError(
+            f"a block of x has dtype {array.dtype}, which x.dtype, {dtype}, cannot hold; "
+            "give map_blocks the right dtype"
+        )
+    return array.astype(dtype, copy=False)
+
+
+def _checked(block: Any, block_info: Any) -> Array:
+    return _as_declared(block, block_info[None]["dtype"], block_info[None]["chunk-shape"])
+
+
 def _unchanged(block: Array, **_: Any) -> Array:
     return block
 
@@ -122,6 +142,7 @@ def run(
     if not x.size:
         results = dispatch.run(op, form, np.empty(x.shape, x.dtype), scalars)
         return tuple(map(da.asarray, results)) if type(results) is tuple else da.asarray(results)
+    x = _blockwise(_checked, x.dtype, x)
     if any(0 in sizes for sizes in x.chunks):
         x = x.rechunk(tuple(tuple(size for size in sizes if size) for sizes in x.chunks))
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from .declare import Element, IndexPerOutput, statistic
+from .declare import Element, IndexPerOutput, Integer, statistic
 from .elementary import exp, log1p, real
-from .sums import Scaled, merge_scaled, scaled_sum
+from .sums import Plain, Scaled, merge_scaled, scaled_sum
 from .values import ORIGIN, POSITION, Value, count, fold, negative_zero, total, unless, where
 
 
@@ -82,7 +82,7 @@ class Target(NamedTuple):
 
 def is_target(target: Value) -> Value:
     """Picking by comparison reads nothing by index, whatever the target holds."""
-    return POSITION.equals((target - ORIGIN).at_least(-1).at_most(2**31 - 1))
+    return POSITION.equals((target - ORIGIN).at_least(-(2**31)).at_most(2**31 - 1))
 
 
 def _target(x: Element, target: IndexPerOutput) -> Target:
@@ -95,6 +95,18 @@ def _merge_targets(parts: Target) -> Target:
 
 
 TARGET = statistic("target", _target, _merge_targets, "exp")
+
+
+def is_outside(target: Value, classes: Value) -> Value:
+    return (target < 0) | ~(target < classes)
+
+
+def _invalid_targets(x: Element, ignore_index: Integer, classes: Integer) -> Plain:
+    x = real(x)  # Exact for any class, and wraps nothing.
+    return Plain(count(is_outside(x, classes) & ~x.equals(ignore_index)))
+
+
+statistic("invalid_targets", _invalid_targets, lambda parts: Plain(total(parts.value)))
 
 
 class Tally(NamedTuple):

@@ -7,16 +7,21 @@ from typing import Any, NamedTuple
 
 from .declare import Element, IndexPerOutput, Integer, Parameter, PerOutput, Scalar, op, statistic
 from .elementary import exp, reciprocal_of_power
-from .exponentials import EXPONENTIALS, Exponentials, exp_below, is_target
+from .exponentials import exp_below, is_target
 from .moments import MOMENTS, Moments
 from .norms import SQUARES
 from .ops import batch_norm_training, inverse_spread, layer_norm, rms_norm
 from .sums import Plain, Scaled
-from .values import SIZE, Value, fma, total, where
+from .values import EXTENT, SIZE, Value, fma, fold, total, unless, where
+
+
+def _times(weight: Value, grad: Value) -> Value:
+    """The softmax of a fully masked row is NaN, which must not spread if nothing uses the row."""
+    return where(grad.equals(0), 0, weight * grad)
 
 
 def _weighted_sum(x: Element, grad: Element) -> Plain:
-    return Plain(total(x * grad))
+    return Plain(total(_times(x, grad)))
 
 
 def _gradient_sum(x: Element, grad: Element) -> Plain:
@@ -29,22 +34,43 @@ def _add_parts(parts: Any) -> Any:
 
 @op(statistic("weighted_sum", _weighted_sum, _add_parts), family="norm")
 def softmax_backward(state: Plain, x: Element, grad: Element) -> Value:
-    return x * (grad - state.value)
+    return _times(x, grad - state.value)
 
 
 @op(statistic("gradient_sum", _gradient_sum, _add_parts), family="norm")
 def log_softmax_backward(state: Plain, x: Element, grad: Element) -> Value:
-    return grad - exp(x) * state.value
+    return grad - _times(exp(x), state.value)
 
 
-@op(EXPONENTIALS, family="softmax")
+class Rivals(NamedTuple):
+    """The sum of exp(x - top) over all classes, and over all but the target."""
+
+    top: Value
+    total: Value
+    others: Value
+
+
+def _rivals(x: Element, target: IndexPerOutput) -> Rivals:
+    top = fold("max", x)
+    term = exp_below(top, x)
+    return Rivals(top, total(term), total(unless(is_target(target), term)))
+
+
+def _merge_rivals(parts: Rivals) -> Rivals:
+    top = fold("max", parts.top)
+    share = exp_below(top, parts.top)
+    return Rivals(top, total(share * parts.total), total(share * parts.others))
+
+
+@op(statistic("rivals", _rivals, _merge_rivals, "exp"), family="softmax")
 def cross_entropy_backward(
-    state: Exponentials, x: Element, target: IndexPerOutput, grad: PerOutput, ignore_index: Integer
+    state: Rivals, x: Element, target: IndexPerOutput, grad: PerOutput, ignore_index: Integer
 ) -> Value:
-    # An ignored row may hold anything, and must still get zeros.
-    used_bits = where(target.equals(ignore_index), 0, x.bits.like(-1))
-    spread = exp_below(state.top, x) * (grad / state.total)
-    return (where(is_target(target), spread - grad, spread).bits & used_bits).view(x.dtype)
+    # A row that is ignored or unused may hold anything, and must still get zeros.
+    used_bits = where(target.equals(ignore_index) | grad.equals(0), 0, x.bits.like(-1))
+    # The target's probability less 1 would cancel where the prediction is confident.
+    term = where(is_target(target), -state.others, exp_below(state.top, x))
+    return ((term * (grad / state.total)).bits & used_bits).view(x.dtype)
 
 
 class Standardizer(NamedTuple):
@@ -93,18 +119,43 @@ def batch_norm_training_saving(
 
 
 class Projections(NamedTuple):
-    """The sums of the gradient times the standardised input, and of the gradient."""
+    """Sums of the gradient less a pivot, alone and times the standardised input.
 
-    along_x: Value
+    The input's gradient does not depend on a constant in the result's. The pivot takes a large
+    one out before it can cancel. Without a pivot, `of_x` is not needed and is left at 0.
+    """
+
+    size: Value
+    pivot: Value
     along_ones: Value
+    along_x: Value
+    of_x: Value  # the sum of the standardised input, which is 0 only over a whole output
 
-    def remove(self, grad: Value, x: Value, by: Standardizer, centred: Value | float) -> Value:
+    def remove(
+        self, grad: Value, weight: Value | float, x: Value, by: Standardizer, centred: Value | float
+    ) -> Value:
         level, slope = self.along_ones / SIZE * -centred, self.along_x / SIZE * -by.factor
-        return fma(by.centred(x), slope, grad + level)
+        return fma(by.centred(x), slope, fma(grad, weight, -self.pivot) + level)
 
 
-def _project(grad: Value, x: Value, by: Standardizer) -> Projections:
-    return Projections(total(grad * (by.centred(x) * by.factor)), total(grad))
+def _project(
+    grad: Value, weight: Value | float, x: Value, by: Standardizer, centred: Value | float
+) -> Projections:
+    standardized, plain = by.centred(x) * by.factor, grad * weight
+    one_sided = abs(total(plain)) * centred > total(abs(plain)) * 0.9
+    pivot = total(plain) / EXTENT
+    rest = fma(grad, weight, -pivot)
+    careful = (pivot, *(total(t, one_sided) for t in (rest, rest * standardized, standardized)))
+    usual = (x.like(0), total(plain), total(plain * standardized), x.like(0))
+    return Projections(EXTENT, *(where(one_sided, *pair) for pair in zip(careful, usual)))
+
+
+def _merge_projections(parts: Projections) -> Projections:
+    pivot = where(fold("min", abs(parts.pivot)) > 0, fold("max", parts.pivot), 0)
+    gap = parts.pivot - pivot
+    along_ones = total(parts.along_ones + gap * parts.size)
+    along_x = total(parts.along_x + gap * parts.of_x)
+    return Projections(total(parts.size), pivot, along_ones, along_x, total(parts.of_x))
 
 
 def _per_output(
@@ -115,7 +166,7 @@ def _per_output(
     offset: PerOutput,
     factor: PerOutput,
 ) -> Projections:
-    return _project(grad, x, Standardizer(scale, pivot, offset, factor))
+    return _project(grad, 1, x, Standardizer(scale, pivot, offset, factor), 1)
 
 
 def _weighted(
@@ -126,8 +177,14 @@ def _weighted(
     offset: PerOutput,
     factor: PerOutput,
     weight: Parameter,
+    centred: Scalar,
 ) -> Projections:
-    return _project(grad * weight, x, Standardizer(scale, pivot, offset, factor))
+    return _project(grad, weight, x, Standardizer(scale, pivot, offset, factor), centred)
+
+
+class ParameterGradients(NamedTuple):
+    weight: Value
+    bias: Value
 
 
 def _per_parameter(
@@ -137,14 +194,15 @@ def _per_parameter(
     pivot: Parameter,
     offset: Parameter,
     factor: Parameter,
-) -> Projections:
-    return _project(grad, x, Standardizer(scale, pivot, offset, factor))
+) -> ParameterGradients:
+    standardized = Standardizer(scale, pivot, offset, factor).centred(x) * factor
+    return ParameterGradients(total(grad * standardized), total(grad))
 
 
 statistic("parameter_gradients", _per_parameter, _add_parts, "moments")
 
 
-@op(statistic("weighted_projections", _weighted, _add_parts, "moments"), family="norm")
+@op(statistic("weighted_projections", _weighted, _merge_projections, "moments"), family="norm")
 def norm_backward(
     state: Projections,
     x: Element,
@@ -157,12 +215,11 @@ def norm_backward(
     centred: Scalar,
 ) -> Value:
     """For layer and group norm with `centred` 1, and for RMS norm with 0."""
-    return state.remove(grad * weight, x, Standardizer(scale, pivot, offset, factor), centred) * (
-        factor * scale
-    )
+    by = Standardizer(scale, pivot, offset, factor)
+    return state.remove(grad, weight, x, by, centred) * (factor * scale)
 
 
-@op(statistic("projections", _per_output, _add_parts, "moments"), family="norm", wide=True)
+@op(statistic("projections", _per_output, _merge_projections, "moments"), family="norm", wide=True)
 def batch_norm_backward(
     state: Projections,
     x: Element,
@@ -173,6 +230,6 @@ def batch_norm_backward(
     factor: PerOutput,
     weight: PerOutput,
 ) -> tuple[Value, ...]:
-    return state.remove(grad, x, Standardizer(scale, pivot, offset, factor), 1) * (
-        factor * scale * weight
-    ), *state
+    by = Standardizer(scale, pivot, offset, factor)
+    of_input = state.remove(grad, 1, x, by, 1) * (factor * scale * weight)
+    return of_input, state.along_x, state.along_ones + state.pivot * SIZE

@@ -122,7 +122,10 @@ def _general_root(state: Powers, p: Value) -> Root:
     anchor = state.anchor.astype("float64")
     third = exp((log(state.total.astype("float64")) / (3 * p)).at_most(700))
     unit = power_of_two_below(anchor * third * third * third)
-    root = anchor * third * reciprocal_of_power(unit) * third * third
+    scale = reciprocal_of_power(unit)
+    # Scaled first, the anchor could underflow; scaled last, its product could overflow.
+    start = where(isfinite(anchor * third), anchor * third * scale, anchor * scale * third)
+    root = start * third * third
     return unit, where((anchor > 0) & isfinite(anchor), root, anchor)
 
 

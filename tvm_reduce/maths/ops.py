@@ -18,6 +18,7 @@ from .exponentials import (
     Tally,
     Target,
     exp_below,
+    is_outside,
 )
 from .extremes import EXTREME, EXTREME_PRESENT, LOCATED, RANGE
 from .moments import MOMENTS, PRESENT_MOMENTS, Moments
@@ -119,24 +120,20 @@ def softmax(state: Exponentials, x: Element) -> Value:
     return exp_below(state.top, real(x)) * (1 / state.total)
 
 
-def _loss(
-    state: Target, target: Value, ignore_index: Value, ignored: Value | float, share: float
-) -> Value:
-    """A loss is never negative, so -1 can mark a target that is out of range."""
-    loss = (state.top * share - state.picked * share) + log1p(state.rest) * share
-    loss = where((target < 0) | ~(target < SIZE), -1, loss)
-    return where(target.equals(ignore_index), ignored, loss)
+def _loss(state: Target, share: float) -> Value:
+    return (state.top * share - state.picked * share) + log1p(state.rest) * share
 
 
 @op(TARGET)
 def cross_entropy(state: Target, target: IndexPerOutput, ignore_index: Integer) -> Value:
-    return _loss(state, target, ignore_index, 0, 1)
+    return where(target.equals(ignore_index), 0, _loss(state, 1))
 
 
 @op(TARGET, wide=True)
 def marked_losses(state: Target, target: IndexPerOutput, ignore_index: Integer) -> Value:
-    """The input of a `Tally`: halved, so that none overflows, and -0 where ignored."""
-    return _loss(state, target, ignore_index, negative_zero(state.top), 0.5)
+    """The input of a `Tally`: halved, so that none overflows; -0 if ignored, -1 if out of range."""
+    loss = where(is_outside(target, SIZE), -1, _loss(state, 0.5))
+    return where(target.equals(ignore_index), negative_zero(state.top), loss)
 
 
 @op(TALLY)

@@ -76,14 +76,11 @@ class Program:
         if not self.maps or not self.sweeps or self.usual[1]:
             return None
         (_, _, dtype), result = next(iter(self.results.items()))
-        for term in (fold.args[0] for fold in self.sweeps[-1].folds):
-            below = walk([result], stop=lambda v: v is term or v.level < Level.ELEMENT)  # noqa: B023
-            read = [
-                v for v in below if v.level is Level.ELEMENT and (v is term or v.op == "operand")
-            ]
-            if read == [term] and term.args and term.dtype == dtype:
-                return term
-        return None
+        # The result may be x itself, so only the last fold to read x may write it.
+        term = self.sweeps[-1].folds[-1].args[0]
+        below = walk([result], stop=lambda v: v is term or v.level < Level.ELEMENT)
+        read = [v for v in below if v.level is Level.ELEMENT and (v is term or v.op == "operand")]
+        return term if read == [term] and term.args and term.dtype == dtype else None
 
     @cached_property
     def maps(self) -> bool:
@@ -171,6 +168,8 @@ def trace(op_name: str, dtype: str, stage: str = "whole") -> Program:
     unwanted = {"finish": Role.ELEMENT, "apply": Role.OUTPUT}.get(stage)
     results = {operand: value for operand, value in results.items() if operand.role is not unwanted}
     used = {value.detail for value in walk(results.values()) if value.op == "operand"}
+    if stage == "finish":  # A merge may itself be cut, and its parts need the whole state.
+        used |= {field.name for field in fields}
     # A whole kernel takes every argument, so that its signature is the op's own.
     known = [operand for operand in known if operand.name in used or stage == "whole"]
     return Program(

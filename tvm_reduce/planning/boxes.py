@@ -96,9 +96,14 @@ class Cut(NamedTuple):
     length: int
     fold: int = 1
 
+    def _parts_and_rest(self, size: int) -> tuple[int, int]:
+        """A rest of one element would lose its axis, so it takes the last part along."""
+        parts, rest = divmod(size, self.length * self.fold)
+        return (parts - 1, rest + self.length * self.fold) if rest == 1 else (parts, rest)
+
     def slots(self, size: int) -> int:
         """How many partial states an output gets."""
-        parts, rest = divmod(size, self.length * self.fold)
+        parts, rest = self._parts_and_rest(size)
         return parts * self.fold + (rest > 0)
 
     def apply(self, box: Box, states: Iterable[str] = ()) -> list[Box]:
@@ -107,7 +112,7 @@ class Cut(NamedTuple):
         The strides of `states` along the axis count slots, not elements.
         """
         axis, per_slot = box.axes[self.axis], set(states)
-        parts, rest = divmod(axis.size, self.length * self.fold)
+        parts, rest = self._parts_and_rest(axis.size)
 
         def stepping(size: int, elements: int, slots: int, reduced: bool) -> Axis:
             steps = {name: slots if name in per_slot else elements for name in axis.strides}
@@ -118,4 +123,4 @@ class Cut(NamedTuple):
         boxes = [box.replaced(self.axis, across, along, stepping(self.fold, 1, 1, False))]
         if rest:
             boxes.append(box.replaced(self.axis, stepping(rest, 1, 0, True)).moved(across, parts))
-        return boxes
+        return boxes if parts else boxes[1:]

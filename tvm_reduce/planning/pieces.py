@@ -152,8 +152,9 @@ class Job(NamedTuple):
             copies[name] = empty_in_order(shape, dtype, order)
         for name, _, _ in program.inputs:
             np.copyto(copies[name], self.arrays[name], casting="unsafe")
-        if not self._replace(arrays=copies)._ran(unbounded=True):
+        if not self._replace(arrays=_lead_first(self.step, copies))._ran(unbounded=True):
             # Only flat indices that lie 2**31 apart get here.
+            assert program.indexed and not program.maps
             self._merge_halves(
                 max(self.axes, key=lambda axis: self.positions[axis] * (self.lead.shape[axis] > 1))
             )

@@ -194,7 +194,7 @@ class Planner:
 
     def _launch_parts(self, step: Step, box: Box, cut: Cut, states: list[str]) -> None:
         even, *rest = cut.apply(box, states)
-        if cut.fold > 1:
+        if cut.fold > 1 and len(even.axes) > len(box.axes):
             even = self._repeated(step, even, named(step.program, Role.OUTPUT), cut.axis + 2)
         for part in (even, *rest):
             self._launch(step, self._tidy(step, part))
