@@ -1,12 +1,21 @@
 import os
+import shutil
 import signal
 import stat
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from commands import CALL, RIGHT, command, processes_using, start, wait_until
 
+import tvm_reduce as tr
+
 FAILING = f"try: {CALL}\nexcept (OSError, RuntimeError) as error: print(error)"
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+(TVM_VERSION,) = (
+    each.partition("==")[2] for each in PROJECT["dependencies"] if each.startswith("apache-tvm==")
+)
 
 
 def test_eight_processes_on_an_empty_store(python, store):
@@ -19,7 +28,7 @@ def test_eight_processes_on_an_empty_store(python, store):
 
 def test_a_damaged_library_is_rebuilt(python, store):
     python(CALL, TVM_REDUCE_CACHE=store)
-    kernel, launcher = next(store.rglob("var*.so")), next(store.rglob("launcher.so"))
+    kernel, launcher = next(store.rglob("var*.so")), next(store.rglob("launcher*.so"))
     kernel.write_bytes(kernel.read_bytes()[:5000])
     launcher.write_bytes(b"")
     assert python(CALL, TVM_REDUCE_CACHE=store) == RIGHT
@@ -75,3 +84,85 @@ def test_an_interrupted_build_leaves_a_working_store(python, store, libraries, n
     wait_until(lambda: not processes_using(store), 10)
     assert python(CALL, TVM_REDUCE_CACHE=store) == RIGHT
     assert all(path.read_bytes() == content for path, content in before.items())
+
+
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the package, which the `python` fixture imports in place of the real one."""
+    return shutil.copytree(Path(tr.__file__).parent, tmp_path / "tvm_reduce")
+
+
+def replace_in(package, old, new):
+    (path,) = (each for each in package.rglob("*.py") if old in each.read_text())
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.fixture
+def name_sought(python, store):
+    """The file name of the first library that a call looks for. Without `cc`, none is built."""
+    code = """
+        import os, sys
+        def note(event, arguments):
+            if event == "open" and str(arguments[0]).startswith(os.environ["TVM_REDUCE_CACHE"]):
+                print(os.path.basename(arguments[0]))
+        sys.addaudithook(note)
+        x = np.ones((3, 1000), "float32")
+        try: {}
+        except RuntimeError: pass
+    """
+
+    def run(call="tr.var(x, 1)"):
+        names = python(code.format(call), TVM_REDUCE_CACHE=store, PATH="").split()
+        return next(name for name in names if name.endswith(".so"))
+
+    return run
+
+
+def test_a_name_depends_on_the_sources_that_shape_the_code(package, name_sought):
+    names = [name_sought()]
+    assert name_sought() == names[0]
+    for source in ("maths/program.py", "kernel.py", "compiler/nest.py", "schedules/rows.py"):
+        (package / source).write_text((package / source).read_text() + "\n")
+        names.append(name_sought())
+    assert len(set(names)) == len(names)
+
+
+def test_a_name_depends_on_the_order_of_arguments(package, name_sought):
+    call = "tr.affine_channel(x, x[0], x[0])"
+    before = name_sought(call)
+    start = "def affine_channel(x: Element, "
+    replace_in(
+        package,
+        start + "scale: PerOutput, bias: PerOutput",
+        start + "bias: PerOutput, scale: PerOutput",
+    )
+    assert name_sought(call) != before
+
+
+def test_a_name_depends_on_the_order_of_results(package, name_sought):
+    """One result is computed from the other, so the steps are the same in either order."""
+    original = "return state.mean(), state.variance(correction)"
+    doubled_last = "return state.mean(), state.mean() * 2"
+    replace_in(package, original, doubled_last)
+    before = name_sought("tr.mean_var(x, 1)")
+    replace_in(package, doubled_last, "return state.mean() * 2, state.mean()")
+    assert name_sought("tr.mean_var(x, 1)") != before
+
+
+def test_a_name_depends_on_the_pinned_tvm_and_no_other_builds(package, name_sought, python, store):
+    before = name_sought()
+    replace_in(package, f'"{TVM_VERSION}"', '"0.1"')
+    assert name_sought() != before
+    assert f"apache-tvm==0.1, but {TVM_VERSION}" in python(FAILING, TVM_REDUCE_CACHE=store)
+
+
+def test_an_upgrade_under_a_running_program_stores_nothing(package, python, store):
+    code = f"""
+import os
+path, os.environ["PATH"] = os.environ["PATH"], ""
+{FAILING}
+os.environ["PATH"] = path
+with open("tvm_reduce/kernel.py", "a") as source: print(file=source)
+{FAILING}"""
+    assert "restart Python" in python(code, TVM_REDUCE_CACHE=store)
+    assert not list(store.rglob("*.so"))

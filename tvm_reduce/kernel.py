@@ -1,6 +1,5 @@
 """The frozen description of a kernel: all that a calling process and a compiling one share."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,12 +74,3 @@ class Kernel:
         stage = "" if self.stage == "whole" else self.stage
         pattern = f"{self.pattern}{self.length or ''}"
         return "_".join(filter(None, (self.op, stage, self.dtype, pattern, "spread" * self.spread)))
-
-
-def library_name(kernel: Kernel, decisions: Decisions) -> str:
-    """Differs wherever the compiled code would."""
-    compiled = sorted(
-        item for item in decisions.items() if item[0] not in ("tile", "distance", "fixed")
-    )
-    identity = repr((REVISION, kernel.program.digest, kernel.fixed, compiled))
-    return f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.so"

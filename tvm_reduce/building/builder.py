@@ -13,9 +13,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from ..cpu import Cpu
-from ..kernel import Decisions, Kernel, library_name
+from ..kernel import Decisions, Kernel
 from ..runtime import bundle, records, settings, store, worker
 from ..runtime.files import is_intact, write_whole
+from ..runtime.names import library_name
 from ..runtime.settings import Settings
 from ..tuning.cases import Case
 
@@ -24,8 +25,8 @@ Wanted = dict[str, tuple[Kernel | None, Decisions]]
 
 
 def wanted(kernels: Iterable[tuple[Kernel, Decisions]]) -> Wanted:
-    named: Wanted = {library_name(*each): each for each in kernels}
-    return {store.LAUNCHER: (None, {}), **named}
+    launcher: tuple[Kernel | None, Decisions] = (None, {})
+    return {library_name(*each): each for each in (launcher, *kernels)}
 
 
 def kernels_of(cases: Iterable[Case], own: Settings) -> Iterator[tuple[Kernel, Decisions]]:

@@ -11,6 +11,7 @@ from tvm.target import codegen
 
 from ..cpu import FEATURES, Cpu
 from ..kernel import Decisions, Kernel
+from ..runtime.names import TVM_VERSION, library_name
 from ..schedules.patterns import PATTERNS
 
 LAUNCHER_SOURCE = Path(__file__).parents[1] / "runtime" / "launch.c"
@@ -60,8 +61,19 @@ def _link(folder: str, *arguments: str) -> bytes:
     return Path(folder, "library.so").read_bytes()
 
 
-def build(kernel: Kernel | None, decisions: Decisions, cpu: Cpu) -> bytes:
+def _check_name(name: str, kernel: Kernel | None, decisions: Decisions) -> None:
+    """Other code than the caller expects would stay in the store under the caller's name."""
+    if tvm.__version__ != TVM_VERSION:
+        raise RuntimeError(
+            f"tvm_reduce needs apache-tvm=={TVM_VERSION}, but {tvm.__version__} is installed"
+        )
+    if name != library_name(kernel, decisions):
+        raise RuntimeError("tvm_reduce has changed on disk since it was imported; restart Python")
+
+
+def build(name: str, kernel: Kernel | None, decisions: Decisions, cpu: Cpu) -> bytes:
     """The library of `kernel`, or of the thread launcher if that is None."""
+    _check_name(name, kernel, decisions)
     with tempfile.TemporaryDirectory() as folder:
         if kernel is None:
             return _link(folder, "-O2", "-fopenmp", str(LAUNCHER_SOURCE))

@@ -4,8 +4,9 @@ import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
-from ..kernel import Decisions, Kernel, library_name
+from ..kernel import Decisions, Kernel
 from . import ffi, store, threads
+from .names import library_name
 from .settings import Settings
 
 _loaded: dict[tuple[str, str], Callable[..., None]] = {}
@@ -26,6 +27,6 @@ def kernel(kernel: Kernel, decisions: Decisions, settings: Settings) -> Callable
     with store.loading:
         if key not in _loaded:
             _loaded[key] = open_kernel(
-                store.kernel_path(kernel, decisions, settings), kernel.name, settings
+                store.library_path(kernel, decisions, settings), kernel.name, settings
             )
         return _loaded[key]

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..cpu import LEVELS, Cpu, host
-from ..kernel import Decisions, Kernel, Task, library_name
+from ..kernel import Decisions, Kernel, Task
 from ..schedules.space import defaults, fingerprint, permits
 from . import records
 from .bundle import Bundle
+from .names import library_name
 
 DEFAULT_THREAD_WORK = 400_000
 

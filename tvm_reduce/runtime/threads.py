@@ -34,7 +34,7 @@ def launcher(settings: Settings) -> ffi.Library:
     with store.loading:
         if _launcher is None:
             chosen = _chosen or _from_environment()
-            library = ffi.load(store.launcher_path(settings))
+            library = ffi.load(store.library_path(None, {}, settings))
             # The fork may have come before this package was imported, so ask the kernel.
             flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
             _set(library, "forked", flags & _FORKED_WITHOUT_EXEC)

@@ -101,6 +101,6 @@ def build(
 ) -> None:
     """Write the library of `kernel`, or of the thread launcher if that is None, to `path`."""
     require_compiler()
-    library = by.call("compiler.library:build", kernel, decisions, cpu)
+    library = by.call("compiler.library:build", path.name, kernel, decisions, cpu)
     with folders.writing():
         write_whole(path, sealed(library))
