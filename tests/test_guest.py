@@ -147,14 +147,32 @@ print(os.waitpid(child, 0)[1], tr.min(x))"""
     assert python(BIG + code, TVM_REDUCE_CACHE=store) == "0 1.0"
 
 
+def test_pytorch_works_in_a_child_forked_after_a_threaded_call(python):
+    code = """
+import os, signal, torch
+torch.set_num_threads(2), tr.set_num_threads(2)
+def works():
+    return tr.sum(x) == torch.from_numpy(x).sum() == x.size
+tr.var(x)
+if not (child := os.fork()):
+    signal.alarm(30)
+    os._exit(not works() or tr.get_num_threads() != 1)
+print(os.waitpid(child, 0)[1], bool(works()), tr.get_num_threads(), torch.get_num_threads())"""
+    assert python(BIG + code) == "0 True 2 2"
+
+
 def test_first_import_in_a_child_of_a_parent_that_used_openmp():
     code = """
-import os, torch
+import os, signal, torch
 torch.ones(4000, 1000).exp().sum()
 if not (child := os.fork()):
     import numpy as np, tvm_reduce as tr
-    os._exit(int(tr.sum(np.ones(4_000_000)) != 4_000_000))
-raise SystemExit(os.waitpid(child, 0)[1])"""
+    signal.alarm(100)
+    tr.sum(np.ones(4_000_000))
+    if not (grandchild := os.fork()):  # This must not wait for the threads of the dead pool.
+        os._exit(int(tr.sum(np.ones(4_000_000)) != 4_000_000))
+    os._exit(os.waitpid(grandchild, 0)[1] != 0)
+raise SystemExit(os.waitpid(child, 0)[1] != 0)"""
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 

@@ -15,6 +15,12 @@ static __thread int alone = 0;
 
 void tvm_reduce_work_alone(int flag) { alone = flag; }
 
+/* A child would wait for ever on the threads of this pool. The next parallel loop starts new ones.
+   In a process that was itself forked, those threads are gone and could never be joined. */
+void tvm_reduce_before_fork(void) {
+  if (!tvm_reduce_forked) omp_pause_resource_all(omp_pause_soft);
+}
+
 int tvm_reduce_threads(void) {
   if (tvm_reduce_forked || alone) return 1;
   if (tvm_reduce_chosen) return tvm_reduce_chosen;

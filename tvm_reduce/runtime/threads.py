@@ -39,7 +39,10 @@ def launcher(settings: Settings) -> ffi.Library:
             flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
             _set(library, "forked", flags & _FORKED_WITHOUT_EXEC)
             _set(library, "chosen", chosen)
-            os.register_at_fork(after_in_child=lambda: _set(library, "forked", 1))
+            os.register_at_fork(
+                before=library.symbols.tvm_reduce_before_fork,
+                after_in_child=lambda: _set(library, "forked", 1),
+            )
             _launcher = library
     return _launcher
 
