@@ -164,9 +164,14 @@ def trial_count(store):
 def test_tuning_goes_on_after_a_crash_and_stops_cleanly(python, store):
     tune = start(store, "tune", "--op", "var")
     wait_until(lambda: trial_count(store) >= 1)
-    for pid in set(processes_using(store)) - {str(tune.pid)}:
-        if Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1] == str(tune.pid):
-            os.kill(int(pid), signal.SIGKILL)
+    # A worker that dies between two candidates is replaced without a word, so try again.
+    while all(trial.seconds for trial in records.read(log_of(store), "trial")):
+        count = trial_count(store)
+        for pid in set(processes_using(store)) - {str(tune.pid)}:
+            status = Path(f"/proc/{pid}/stat").read_text()
+            if status.rpartition(")")[2].split()[1] == str(tune.pid):
+                os.kill(int(pid), signal.SIGKILL)
+        wait_until(lambda count=count: trial_count(store) > count)
     count = trial_count(store)
     wait_until(lambda: trial_count(store) >= count + 3)
     before = log_of(store).read_bytes()

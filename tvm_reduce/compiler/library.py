@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,13 @@ def _check_name(name: str, kernel: Kernel | None, decisions: Decisions) -> None:
         raise RuntimeError("tvm_reduce has changed on disk since it was imported; restart Python")
 
 
-def build(name: str, kernel: Kernel | None, decisions: Decisions, cpu: Cpu) -> bytes:
+# A timer's signal handler may ask for the same library many times before the first is built.
+@lru_cache(maxsize=16)
+def build(
+    name: str, kernel: Kernel | None, decided: tuple[tuple[str, int], ...], cpu: Cpu
+) -> bytes:
     """The library of `kernel`, or of the thread launcher if that is None."""
+    decisions = dict(decided)
     _check_name(name, kernel, decisions)
     with tempfile.TemporaryDirectory() as folder:
         if kernel is None:

@@ -12,11 +12,10 @@ from .settings import Settings
 _loaded: dict[tuple[str, str], Callable[..., None]] = {}
 
 
-def open_kernel(path: Path, name: str, settings: Settings) -> Callable[..., None]:
-    launch = threads.launcher(settings).symbols.tvm_reduce_launch
+def _open(path: Path, name: str, launcher: ffi.Library) -> Callable[..., None]:
     library = ffi.load(path)
     slot = ctypes.c_void_p.in_dll(library.symbols, "__TVMBackendParallelLaunch")
-    slot.value = ctypes.cast(launch, ctypes.c_void_p).value
+    slot.value = ctypes.cast(launcher.symbols.tvm_reduce_launch, ctypes.c_void_p).value
     return library.module[name]
 
 
@@ -26,7 +25,8 @@ def kernel(kernel: Kernel, decisions: Decisions, settings: Settings) -> Callable
     # Loading a file again would reset its launch slot under a running call.
     with store.loading:
         if key not in _loaded:
-            _loaded[key] = open_kernel(
-                store.library_path(kernel, decisions, settings), kernel.name, settings
-            )
+            path = store.library_path(kernel, decisions, settings)
+            launcher = threads.launcher(settings)
+            # A signal handler may have loaded it during those builds.
+            _loaded[key] = _loaded.get(key) or _open(path, kernel.name, launcher)
         return _loaded[key]

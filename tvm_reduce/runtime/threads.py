@@ -29,21 +29,26 @@ def _set(library: ffi.Library, name: str, value: int) -> None:
     ctypes.c_int.in_dll(library.symbols, f"tvm_reduce_{name}").value = value
 
 
+def _open(path: Path) -> ffi.Library:
+    chosen = _chosen or _from_environment()
+    library = ffi.load(path)
+    # The fork may have come before this package was imported, so ask the kernel.
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    _set(library, "forked", flags & _FORKED_WITHOUT_EXEC)
+    _set(library, "chosen", chosen)
+    os.register_at_fork(
+        before=library.symbols.tvm_reduce_before_fork,
+        after_in_child=lambda: _set(library, "forked", 1),
+    )
+    return library
+
+
 def launcher(settings: Settings) -> ffi.Library:
     global _launcher
     with store.loading:
         if _launcher is None:
-            chosen = _chosen or _from_environment()
-            library = ffi.load(store.library_path(None, {}, settings))
-            # The fork may have come before this package was imported, so ask the kernel.
-            flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-            _set(library, "forked", flags & _FORKED_WITHOUT_EXEC)
-            _set(library, "chosen", chosen)
-            os.register_at_fork(
-                before=library.symbols.tvm_reduce_before_fork,
-                after_in_child=lambda: _set(library, "forked", 1),
-            )
-            _launcher = library
+            path = store.library_path(None, {}, settings)
+            _launcher = _launcher or _open(path)  # A signal handler may have loaded it meanwhile.
     return _launcher
 
 

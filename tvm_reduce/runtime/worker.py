@@ -1,16 +1,22 @@
 """Worker processes, which do whatever needs the compiler or might crash.
 
-A worker runs pickled calls from its standard input. It ends when that closes, so it cannot
-outlive its parent, or after a while without work.
+A worker's standard input is a socket on which it takes pickled calls. It ends when that closes,
+so it cannot outlive its parent, or after a while without work.
+
+Each call is one message, and brings along a socket of its own for the answer. So answers cannot
+be mixed up, even if a signal handler makes a call in the middle of another.
 """
 
+import array
 import atexit
 import os
 import pickle
 import select
 import shutil
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,59 +34,80 @@ class WorkerLost(RuntimeError):
     """The worker crashed, or did not answer in time."""
 
 
-class Worker:
+class _Process:
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._popen = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # This keeps Ctrl-C for the parent to handle.
+            )
+
+    def exchange(self, request: bytes, timeout: float) -> bytes:
+        """All that the worker sends back: one byte when it starts on the call, then the answer."""
+        ours, theirs = socket.socketpair()
+        with ours:
+            # If the worker has ended, nobody gets its end, and ours reads as empty.
+            with theirs, suppress(ConnectionError):
+                passed = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs.fileno()]))
+                self._requests.sendmsg([request], [passed], socket.MSG_NOSIGNAL)
+            readable, received = select.poll(), b""
+            readable.register(ours, select.POLLIN)
+            while readable.poll(timeout * 1000):
+                if not (part := ours.recv(1 << 16)):
+                    return received
+                received += part
+        self.stop()
+        raise WorkerLost(f"the worker process gave no answer in {timeout:.0f} s")
+
+    def stop(self) -> int:
+        self._popen.kill()
+        self._requests.close()
+        return self._popen.wait()
+
+    def disown(self) -> None:
+        self._requests.close()
+        self._popen.returncode = 0
+
+    @property
+    def stopped(self) -> bool:
+        return self._popen.returncode is not None
+
+
+class Worker:
+    """Starts its process at the first call, and again after that has ended."""
+
+    def __init__(self) -> None:
+        self._process: _Process | None = None
 
     def call(self, function: str, *arguments: Any, timeout: float = 600) -> Any:
         """Run `module:function` of this package in the worker, and return or raise what it does."""
-        reused = self._process is not None
+        process, reused = self._process, True
+        if process is None or process.stopped:
+            process = self._process = _Process()
+            reused = False
+        received = process.exchange(pickle.dumps((function, arguments)), timeout)
         try:
-            succeeded, answer = self._exchange(pickle.dumps((function, arguments)), timeout)
-        except (EOFError, BrokenPipeError):
-            status = self.stop()
-            if reused and status == 0:  # It had been idle for too long.
+            succeeded, answer = pickle.loads(received[1:])
+        except (EOFError, pickle.UnpicklingError):
+            status = process.stop()
+            if reused and not received:  # It ended before this call, which is not to blame.
                 return self.call(function, *arguments, timeout=timeout)
             raise WorkerLost(f"the worker process ended with status {status}") from None
-        except BaseException:
-            self.stop()  # Its answer would be taken for that of the next call.
-            raise
         if not succeeded:
             raise answer
         return answer
 
-    def _exchange(self, request: bytes, timeout: float) -> Any:
-        if self._process is None:
-            # Its own session keeps Ctrl-C for the parent to handle.
-            command = [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-            )
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(request)
-        self._process.stdin.flush()
-        answered = select.poll()
-        answered.register(self._process.stdout, select.POLLIN)
-        if not answered.poll(timeout * 1000):
-            raise WorkerLost(f"the worker process gave no answer in {timeout:.0f} s")
-        return pickle.load(self._process.stdout)
-
-    def stop(self) -> int | None:
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        process.kill()
-        process.communicate()
-        return process.returncode
+    def stop(self) -> None:
+        if self._process:
+            self._process.stop()
 
     def disown(self) -> None:
-        """In a forked child: close the parent's pipes, which would keep its worker alive."""
-        process, self._process = self._process, None
-        if process and process.stdin and process.stdout:
-            with open(os.devnull, "r+b") as nothing:
-                for pipe in (process.stdin, process.stdout):
-                    os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
-            process.returncode = 0
+        """In a forked child: close the parent's socket, which would keep its worker alive."""
+        if self._process:
+            self._process.disown()
 
 
 _builder = Worker()
@@ -101,6 +128,6 @@ def build(
 ) -> None:
     """Write the library of `kernel`, or of the thread launcher if that is None, to `path`."""
     require_compiler()
-    library = by.call("compiler.library:build", path.name, kernel, decisions, cpu)
+    library = by.call("compiler.library:build", path.name, kernel, tuple(decisions.items()), cpu)
     with folders.writing():
         write_whole(path, sealed(library))
