@@ -1,4 +1,6 @@
+import os
 import pickle
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -77,3 +79,34 @@ def test_a_damaged_file_is_named(tmp_path):
         (tmp_path / "bad").write_bytes(content)
         with pytest.raises(ValueError, match="bad does not hold saved Moments"):
             tr.Moments.load(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o400, 0o666])
+def test_saving_keeps_a_file_s_permissions(tmp_path, mode):
+    path = tmp_path / "state"
+    path.touch()
+    path.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(path, 1234, 5678)
+    before = path.stat()
+    tr.Moments().save(path)
+    after = path.stat()
+    assert stat.S_IMODE(after.st_mode) == mode
+    assert (after.st_uid, after.st_gid) == (before.st_uid, before.st_gid)
+
+
+def test_a_private_file_is_private_while_it_is_written(python):
+    """An audit hook looks at the folder before each step that touches a file."""
+    code = """
+        import os, sys
+        os.umask(0o077), tr.Moments().save("state"), os.umask(0)
+        modes = {}
+        def look(event, arguments):
+            if event in ("open", "os.chmod", "os.chown", "os.rename"):
+                for name in os.listdir():
+                    modes.setdefault(name, set()).add(oct(os.stat(name).st_mode & 0o777))
+        sys.addaudithook(look)
+        tr.Moments().save("state")
+        print(*modes.values())
+    """
+    assert python(code) == "{'0o600'} {'0o600'}"

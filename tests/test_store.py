@@ -166,3 +166,23 @@ with open("tvm_reduce/kernel.py", "a") as source: print(file=source)
 {FAILING}"""
     assert "restart Python" in python(code, TVM_REDUCE_CACHE=store)
     assert not list(store.rglob("*.so"))
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_library_that_another_process_stored_first_is_not_replaced(python, store, damaged):
+    """The other process finishes as this one starts its worker."""
+    code = f"""
+import os, sys
+def overtake(event, arguments):
+    if event == "subprocess.Popen" and os.path.exists("finished"):
+        os.replace("finished", os.environ["LIBRARY"])
+sys.addaudithook(overtake)
+{CALL}"""
+    python(CALL, TVM_REDUCE_CACHE=store)
+    library = next(store.rglob("var*.so"))
+    with library.open("rb") as in_use:
+        library.rename(store.parent / "finished")
+        if damaged:
+            library.write_bytes(b"")
+        assert python(code, TVM_REDUCE_CACHE=store, LIBRARY=library) == RIGHT
+        assert os.path.samestat(library.stat(), os.fstat(in_use.fileno()))

@@ -23,7 +23,7 @@ from typing import Any
 from ..cpu import Cpu
 from ..kernel import Decisions, Kernel
 from . import folders
-from .files import sealed, write_whole
+from .files import add_library
 
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; from tvm_reduce.runtime.serve import serve; serve()"
@@ -130,4 +130,4 @@ def build(
     require_compiler()
     library = by.call("compiler.library:build", path.name, kernel, tuple(decisions.items()), cpu)
     with folders.writing():
-        write_whole(path, sealed(library))
+        add_library(path, library)
