@@ -1,4 +1,6 @@
+import grp
 import os
+import pwd
 import shutil
 import signal
 import stat
@@ -47,6 +49,37 @@ def test_a_folder_that_others_can_write_is_refused(python, store):
     python(CALL, TVM_REDUCE_CACHE=store)
     next(store.glob("libraries-*")).chmod(0o777)
     assert "other users can write" in python(FAILING, TVM_REDUCE_CACHE=store)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("", 0o777), ("", 0o1777), ("tuning", 0o757)])
+def test_a_root_or_tuning_folder_that_anyone_can_write_is_refused(python, store, name, mode):
+    store.mkdir(mode=0o700)
+    (store / name).mkdir(exist_ok=True)
+    (store / name).chmod(mode)
+    error = python(FAILING, TVM_REDUCE_CACHE=store, PATH="")
+    assert "other users can write" in error and "chmod" in error and "TVM_REDUCE_CACHE" in error
+    assert not list(store.glob("libraries-*"))
+
+
+def test_a_root_may_be_writable_by_the_user_s_own_group(python, store):
+    user = pwd.getpwuid(os.geteuid())
+    group = grp.getgrgid(user.pw_gid)
+    if group.gr_name != user.pw_name or group.gr_mem:
+        pytest.skip("this user has no private group")
+    store.mkdir()
+    store.chmod(0o775)
+    assert "needs a C compiler" in python(FAILING, TVM_REDUCE_CACHE=store, PATH="")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+@pytest.mark.parametrize(
+    ("owner", "group", "cause"), [(0, 5678, "other users can write"), (1234, 0, "another user")]
+)
+def test_a_root_of_another_user_or_group_is_refused(python, store, owner, group, cause):
+    store.mkdir()
+    store.chmod(0o770)
+    os.chown(store, owner, group)
+    assert cause in python(FAILING, TVM_REDUCE_CACHE=store, PATH="")
 
 
 def test_a_full_disk_loses_nothing(python, store):

@@ -34,7 +34,7 @@ class Record:
 
 
 def user_log(cpu: Cpu) -> Path:
-    return folders.root() / "tuning" / f"{cpu.name}.jsonl"
+    return folders.trusted("tuning") / f"{cpu.name}.jsonl"
 
 
 def shipped_log(cpu: Cpu) -> Path:
