@@ -1,6 +1,8 @@
+import io
 import os
 import pickle
 import stat
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ from hypothesis import strategies as st
 from table import assert_close, sample, variance
 
 import tvm_reduce as tr
+
+FORMAT_1 = Path(__file__).parent / "stored" / "moments-1.npz"
 
 
 @settings(max_examples=30)
@@ -68,9 +72,76 @@ def test_save_load_and_pickle(tmp_path, axis):
 
 
 def test_format_1_still_opens():
-    moments = tr.Moments.load(Path(__file__).parent / "stored" / "moments-1.npz")
+    moments = tr.Moments.load(FORMAT_1)
     assert (moments.axis, moments.count) == (0, 4)
     assert (moments.mean().tolist(), moments.var().tolist()) == ([2.5, 25], [1.25, 125])
+
+
+def test_format_1_without_an_axis_still_opens(tmp_path):
+    fields = {name: np.asarray(array).flat[0] for name, array in np.load(FORMAT_1).items()}
+    del fields["axis"]
+    np.savez(tmp_path / "state.npz", **fields)
+    assert described(tr.Moments.load(tmp_path / "state.npz")) == (None, 4, 2.5, 1.25)
+
+
+def described(moments):
+    values = (moments.mean().tolist(), moments.var().tolist()) if moments.count else ()
+    return moments.axis, moments.count, *values
+
+
+def flipped(content, positions):
+    for position in positions:
+        for bits in (0x01, 0x08, 0xFF):
+            yield content[:position] + bytes([content[position] ^ bits]) + content[position + 1 :]
+
+
+def with_a_member_dropped(content):
+    with zipfile.ZipFile(io.BytesIO(content)) as whole:
+        for dropped in whole.namelist():
+            with zipfile.ZipFile(rest := io.BytesIO(), "w") as archive:
+                for name in whole.namelist():
+                    if name != dropped:
+                        archive.writestr(name, whole.read(name))
+            yield rest.getvalue()
+
+
+def assert_exact_or_refused(path, damaged_contents):
+    exact = described(tr.Moments.load(path))
+    for content in damaged_contents:
+        path.unlink()
+        path.write_bytes(content)
+        try:
+            loaded = tr.Moments.load(path)
+        except ValueError as error:
+            assert str(path) in str(error)
+        else:
+            assert described(loaded) == exact
+
+
+@pytest.mark.parametrize("kind", ["one axis of one", "no data", "format 1"])
+def test_a_damaged_file_loads_exactly_or_not_at_all(tmp_path, kind):
+    path = tmp_path / "state"
+    if kind == "format 1":
+        path.write_bytes(FORMAT_1.read_bytes())
+    else:
+        tr.Moments(0).update([] if kind == "no data" else [1.0, 2.0]).save(path)
+    content = path.read_bytes()
+    everywhere = range(len(content))
+    cut = (content[:end] for end in everywhere)
+    damaged = [*flipped(content, everywhere), *cut, *with_a_member_dropped(content)]
+    assert_exact_or_refused(path, damaged)
+
+
+def test_damage_cannot_hide_the_last_member_of_format_1(tmp_path):
+    np.savez(path := tmp_path / "state.npz", format=1, count=0, axis=0)
+    content = path.read_bytes()
+    assert_exact_or_refused(path, flipped(content, range(len(content))))
+
+
+def test_a_damaged_shape_in_a_large_file_is_noticed(tmp_path):
+    tr.Moments(0).update(sample((2, 9000))).save(path := tmp_path / "state")
+    content = path.read_bytes()
+    assert_exact_or_refused(path, flipped(content, [content.rindex(b"(9000,)") + 1]))
 
 
 def test_a_damaged_file_is_named(tmp_path):

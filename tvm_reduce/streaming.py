@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,9 @@ from .planning.states import finish
 from .reductions import Axis, number
 from .runtime.files import write_whole
 
-FORMAT = 1
+FORMAT = 2
+_ALL_AXES = "all"
+"""How None is saved. Format 1 left the axis out, which a damaged file can also do."""
 _FIELDS = dict.fromkeys(moments.Moments._fields, "float64") | {"size": "int64"}
 State = list[Array]
 
@@ -32,6 +33,18 @@ def _finish(op: str, states: list[State], correction: float = 0) -> State:
         Step(op, "float64", "whole"), {"x": stacked[0]}, (0,), {"correction": correction}
     )
     return [result[0, ...] for result in finish(job, stacked)]
+
+
+def _read_arrays(content: bytes) -> dict[str, Array]:
+    """The members of an .npz file. `np.load` can stop reading before it reaches a checksum."""
+    import zipfile
+
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    # A damaged entry can hide those after it, and zipfile ignores the count near the file's end.
+    if len(members) != int.from_bytes(content[-12:-10], "little"):
+        raise ValueError("its list of members is damaged")
+    return {name.removesuffix(".npy"): np.load(io.BytesIO(data)) for name, data in members.items()}
 
 
 class Moments:
@@ -100,17 +113,16 @@ class Moments:
 
     def __getstate__(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"format": FORMAT, "count": self.count}
-        if self.axis is not None:
-            saved["axis"] = np.array(self.axis, "int64")
+        saved["axis"] = np.array(_ALL_AXES) if self.axis is None else np.array(self.axis, "int64")
         if self.count:
             saved |= zip(_FIELDS, _finish("moments", self._states))
         return saved
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
-        if saved["format"] != FORMAT:
+        if saved["format"] not in (1, FORMAT):
             raise ValueError(f"it has format {saved['format']}; upgrade tvm_reduce to read it")
-        axis = saved["axis"].tolist() if "axis" in saved else None
-        self.axis = tuple(axis) if isinstance(axis, list) else axis
+        axis = _ALL_AXES if saved["format"] == 1 and "axis" not in saved else saved["axis"].tolist()
+        self.axis = None if axis == _ALL_AXES else tuple(axis) if isinstance(axis, list) else axis
         self._count = int(saved["count"])
         self._levels = (
             [[np.asarray(saved[name], dtype) for name, dtype in _FIELDS.items()]]
@@ -127,10 +139,12 @@ class Moments:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Moments:
         """Restore what `save` wrote."""
-        restored = cls()
-        with open(path, "rb") as file:
-            try:
-                restored.__setstate__(np.lib.npyio.NpzFile(file))
-            except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-                raise ValueError(f"{path} does not hold saved Moments: {error}") from None
+        restored, content = cls(), Path(path).read_bytes()
+        try:
+            saved = _read_arrays(content)
+            restored.__setstate__(saved)
+            if "axis" not in saved and np.ndim(saved.get("size")):
+                raise ValueError("its moments are arrays, but it has no axis")
+        except Exception as error:  # Damage makes zipfile and NumPy raise errors of many kinds.
+            raise ValueError(f"{path} does not hold saved Moments: {error}") from None
         return restored
