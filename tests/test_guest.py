@@ -25,6 +25,17 @@ def test_import_loads_nothing_heavy(python):
     )
 
 
+def test_import_leaves_out_what_only_building_and_saving_need():
+    code = """
+import sys, numpy
+before = set(sys.modules)
+import tvm_reduce
+print(*set(sys.modules) - before)"""
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    slow = {"pickle", "secrets", "shutil", "socket", "subprocess", "tempfile", "zipfile"}
+    assert not (slow | {"importlib.metadata"}) & set(imported)
+
+
 def test_process_state_is_untouched_even_by_a_build(python, store):
     code = """
         import ctypes, os, sys

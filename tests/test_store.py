@@ -45,6 +45,12 @@ def test_a_store_that_cannot_be_written_names_the_variable(python):
     assert "TVM_REDUCE_CACHE" in command("/sys/kernel/store", "tune", status=1)
 
 
+def test_the_default_store_is_in_the_user_s_cache_folder(python, tmp_path):
+    for caches, root in [("", ".cache"), (tmp_path / "caches", "caches")]:
+        python(FAILING, TVM_REDUCE_CACHE="", HOME=tmp_path, XDG_CACHE_HOME=caches, PATH="")
+        assert (tmp_path / root / "tvm_reduce").is_dir()
+
+
 def test_a_folder_that_others_can_write_is_refused(python, store):
     python(CALL, TVM_REDUCE_CACHE=store)
     next(store.glob("libraries-*")).chmod(0o777)

@@ -9,18 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 VARIABLE = "TVM_REDUCE_CACHE"
 
 
 def root() -> Path:
-    chosen = os.environ.get(VARIABLE)
-    return (
-        Path(chosen).expanduser().absolute()
-        if chosen
-        else platformdirs.user_cache_path("tvm_reduce")
-    )
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get(VARIABLE) or caches / "tvm_reduce").expanduser().absolute()
 
 
 @contextmanager

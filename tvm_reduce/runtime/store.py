@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..cpu import Cpu
 from ..kernel import Decisions, Kernel
-from . import folders, worker
+from . import folders
 from .files import is_intact
 from .names import compiler_digest, digest, library_name
 from .settings import Settings
@@ -28,5 +28,7 @@ def library_path(kernel: Kernel | None, decisions: Decisions, settings: Settings
         return path
     path = library_folder(settings.cpu) / name
     if not is_intact(path):
+        from . import worker  # Only a process that builds should pay for its imports.
+
         worker.build(path, kernel, decisions, settings.cpu)
     return path
