@@ -121,7 +121,9 @@ class Moments:
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         if saved["format"] not in (1, FORMAT):
             raise ValueError(f"it has format {saved['format']}; upgrade tvm_reduce to read it")
-        axis = _ALL_AXES if saved["format"] == 1 and "axis" not in saved else saved["axis"].tolist()
+        if saved["format"] == 1:
+            saved = {"axis": np.array(_ALL_AXES), **saved}
+        axis = saved["axis"].tolist()
         self.axis = None if axis == _ALL_AXES else tuple(axis) if isinstance(axis, list) else axis
         self._count = int(saved["count"])
         self._levels = (
@@ -143,7 +145,7 @@ class Moments:
         try:
             saved = _read_arrays(content)
             restored.__setstate__(saved)
-            if "axis" not in saved and np.ndim(saved.get("size")):
+            if "axis" not in saved and restored.count and saved["size"].ndim:
                 raise ValueError("its moments are arrays, but it has no axis")
         except Exception as error:  # Damage makes zipfile and NumPy raise errors of many kinds.
             raise ValueError(f"{path} does not hold saved Moments: {error}") from None

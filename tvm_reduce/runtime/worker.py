@@ -40,7 +40,7 @@ class _Process:
         with theirs:
             self._popen = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # This keeps Ctrl-C for the parent to handle.
             )
