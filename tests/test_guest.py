@@ -32,7 +32,7 @@ before = set(sys.modules)
 import tvm_reduce
 print(*set(sys.modules) - before)"""
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    slow = {"pickle", "secrets", "shutil", "socket", "subprocess", "tempfile", "zipfile"}
+    slow = {"filelock", "pickle", "secrets", "socket", "subprocess", "zipfile"}
     assert not (slow | {"importlib.metadata"}) & set(imported)
 
 

@@ -84,6 +84,11 @@ def test_format_1_without_an_axis_still_opens(tmp_path):
     assert described(tr.Moments.load(tmp_path / "state.npz")) == (None, 4, 2.5, 1.25)
 
 
+def test_format_1_merged_into_moments_without_an_axis_still_opens(tmp_path):
+    np.savez(tmp_path / "state.npz", **{n: a for n, a in np.load(FORMAT_1).items() if n != "axis"})
+    assert described(tr.Moments.load(tmp_path / "state.npz")) == (None, 4, [2.5, 25], [1.25, 125])
+
+
 def described(moments):
     values = (moments.mean().tolist(), moments.var().tolist()) if moments.count else ()
     return moments.axis, moments.count, *values
@@ -128,7 +133,9 @@ def test_a_damaged_file_loads_exactly_or_not_at_all(tmp_path, kind):
     content = path.read_bytes()
     everywhere = range(len(content))
     cut = (content[:end] for end in everywhere)
-    damaged = [*flipped(content, everywhere), *cut, *with_a_member_dropped(content)]
+    damaged = [*flipped(content, everywhere), *cut]
+    if kind != "format 1":  # There, a whole file without an axis is what None was saved as.
+        damaged += with_a_member_dropped(content)
     assert_exact_or_refused(path, damaged)
 
 

@@ -143,10 +143,7 @@ class Moments:
         """Restore what `save` wrote."""
         restored, content = cls(), Path(path).read_bytes()
         try:
-            saved = _read_arrays(content)
-            restored.__setstate__(saved)
-            if "axis" not in saved and restored.count and saved["size"].ndim:
-                raise ValueError("its moments are arrays, but it has no axis")
+            restored.__setstate__(_read_arrays(content))
         except Exception as error:  # Damage makes zipfile and NumPy raise errors of many kinds.
             raise ValueError(f"{path} does not hold saved Moments: {error}") from None
         return restored

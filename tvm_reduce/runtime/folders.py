@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 VARIABLE = "TVM_REDUCE_CACHE"
 
 
 def root() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get(VARIABLE) or caches / "tvm_reduce").expanduser().absolute()
+    chosen = os.environ.get(VARIABLE) or platformdirs.user_cache_path("tvm_reduce")
+    return Path(chosen).expanduser().absolute()
 
 
 @contextmanager
