@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from tvm.target import codegen
 
 from ..cpu import FEATURES, Cpu
 from ..kernel import Decisions, Kernel
+from ..runtime.names import TVM_VERSION, library_name
 from ..schedules.patterns import PATTERNS
 
 LAUNCHER_SOURCE = Path(__file__).parents[1] / "runtime" / "launch.c"
@@ -60,8 +62,24 @@ def _link(folder: str, *arguments: str) -> bytes:
     return Path(folder, "library.so").read_bytes()
 
 
-def build(kernel: Kernel | None, decisions: Decisions, cpu: Cpu) -> bytes:
+def _check_name(name: str, kernel: Kernel | None, decisions: Decisions) -> None:
+    """Other code than the caller expects would stay in the store under the caller's name."""
+    if tvm.__version__ != TVM_VERSION:
+        raise RuntimeError(
+            f"tvm_reduce needs apache-tvm=={TVM_VERSION}, but {tvm.__version__} is installed"
+        )
+    if name != library_name(kernel, decisions):
+        raise RuntimeError("tvm_reduce has changed on disk since it was imported; restart Python")
+
+
+# A timer's signal handler may ask for the same library many times before the first is built.
+@lru_cache(maxsize=16)
+def build(
+    name: str, kernel: Kernel | None, decided: tuple[tuple[str, int], ...], cpu: Cpu
+) -> bytes:
     """The library of `kernel`, or of the thread launcher if that is None."""
+    decisions = dict(decided)
+    _check_name(name, kernel, decisions)
     with tempfile.TemporaryDirectory() as folder:
         if kernel is None:
             return _link(folder, "-O2", "-fopenmp", str(LAUNCHER_SOURCE))

@@ -2,23 +2,48 @@
 
 import hashlib
 import os
-import secrets
+from contextlib import suppress
 from pathlib import Path
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
+def _copy_access(old: Path, new: Path) -> None:
+    import shutil
+
+    status = old.stat()
+    # Under another group the same permissions would let others in, so then `new` stays private.
+    with suppress(OSError):
+        os.chown(new, -1 if os.geteuid() else status.st_uid, status.st_gid)
+        shutil.copystat(old, new)
+
+
 def write_whole(path: Path, content: bytes) -> None:
+    """A file that is replaced keeps its permissions, and they hold from the first byte."""
     path = path.resolve()
-    partial = path.with_name(f".partial-{secrets.token_hex(8)}")
+    replacing = path.exists()
+    partial = path.with_name(f".partial-{os.urandom(8).hex()}")
     try:
-        partial.write_bytes(content)
+        partial.touch(0o600 if replacing else 0o666, exist_ok=False)
+        with partial.open("wb") as file:
+            if replacing:
+                _copy_access(path, partial)
+            file.write(content)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def sealed(library: bytes) -> bytes:
+def add_library(path: Path, library: bytes) -> None:
+    """An intact library stays: on NFS, replacing it would end its users with SIGBUS."""
+    from filelock import FileLock
+
+    with FileLock(path.with_name(".lock")):
+        if not is_intact(path):
+            write_whole(path, _sealed(library))
+
+
+def _sealed(library: bytes) -> bytes:
     """With its own checksum at the end, where the dynamic loader does not look."""
     return library + hashlib.sha256(library).digest()
 
@@ -29,4 +54,4 @@ def is_intact(path: Path) -> bool:
         content = path.read_bytes()
     except FileNotFoundError:
         return False
-    return content == sealed(content[:-_SEAL_BYTES])
+    return content == _sealed(content[:-_SEAL_BYTES])
