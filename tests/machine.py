@@ -23,6 +23,7 @@ LIMITS = (
     "FLOAT64_BLOCKS",
     "MOST_OUTPUTS",
     "MOST_LOSSES",
+    "_MOST_CHANNELS",
 )
 
 

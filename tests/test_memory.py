@@ -36,7 +36,8 @@ def test_conditional_passes_beside_an_unreadable_page(name, dtype):
             for at_end in (False, True):
                 operands = TABLE[name].usual_operands(x, axis)
                 operands = {key: fenced(each, at_end) for key, each in operands.items()}
-                check(name, fenced(x, at_end), axis, **operands)
+                with np.errstate(over="ignore"):  # A running variance may not fit its dtype.
+                    check(name, fenced(x, at_end), axis, **operands)
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (37, 3), (9, 17), (3, 4099), (9001, 3)])

@@ -12,7 +12,7 @@ from cases import WITH_BACKWARD_KERNELS, draw
 from properties import check_seed
 from table import TABLE
 
-SEEDS = range(1000)
+SEEDS = range(1500)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

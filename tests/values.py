@@ -73,5 +73,5 @@ def values(rng, name, shape, dtype, kind="ordinary", in_float64=False):
     if name == "logsumexp" and (in_float64 or dtype not in ("float32", "float16", "bfloat16")):
         # As in `sample`: float64 is not relatively exact where max and log(sum) cancel.
         with np.errstate(invalid="ignore"):
-            return np.where((x < 0) & (x > -50), -x, x)
+            return np.where(x > -50, np.abs(x), x)
     return x
