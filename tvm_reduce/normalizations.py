@@ -148,7 +148,7 @@ def _check_running(statistic: Any, name: str) -> None:
             raise ValueError(f"{name} is broadcast, so its elements share memory")
         floating = statistic.is_floating_point()
     else:
-        floating = "float" in str(destination(statistic, name).dtype)
+        floating = "float" in destination(statistic, name).dtype.name
     if not floating:
         raise TypeError(f"{name} must hold floats, as training updates it")
 

@@ -191,7 +191,7 @@ class Sizing(NamedTuple):
         parts = min(
             round_up(parts, CORES if self.parallel else 1), unit_bytes // SMALLEST_PART_BYTES
         )
-        parts = min(parts, most_slots // fold - 1)
+        parts = min(parts, most_slots // fold - 1, frame.per_output // fold // 2)
         parts = max(1, parts, math.ceil(frame.per_output / fold / self._longest()))
         if parts == 1 and fold == 1 and not inexact:
             return (lifted, None) if lifted else None

@@ -230,7 +230,8 @@ class Planner:
                 along = next(i for i, axis in enumerate(sizing.box.axes) if axis is kept)
                 sizing = self._sizing(step, self._repeated(step, sizing.box, gapped, along))
         box, frame = sizing.box, sizing.frame
-        if not sizing.span_fits():
+        per_output = named(program, Role.OUTPUT) * (frame.kept.size > 1)
+        if not sizing.span_fits() or any(frame.kept.stride(name) != 1 for name in per_output):
             raise Indirect
         names = [each.name for each in program.arrays]
         kernel = self._kernel(step, frame)
