@@ -7,10 +7,10 @@ enough independent additions. The planner widens very narrow ones by taking seve
 
 from tvm import te, tirx
 
-from ..compiler.expressions import Expr, index
-from ..compiler.nest import cursor
-from ..compiler.stages import factored, merge_lanes, schedule_of, shuffle, span, vectorize
-from ..maths.program import Pass
+from ..codegen.expressions import Expr, index
+from ..codegen.nest import cursor
+from ..codegen.stages import factored, merge_lanes, schedule_of, shuffle, span, vectorize
+from ..expr.program import Pass
 from .grid import ceil_div
 from .tile import ALWAYS, Place, Tile, fold_types, reduced_folds
 

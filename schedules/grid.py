@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 import tvm
 from tvm import s_tir, tirx
 
-from ..compiler.bfloat import with_native_rounding
-from ..compiler.expressions import Expr, index
-from ..compiler.memory import Memory
-from ..compiler.nest import ROLLED, Nest, Stmt, kept_rolled
-from ..compiler.temporaries import without_variables
+from ..codegen.bfloat import with_native_rounding
+from ..codegen.expressions import Expr, index
+from ..codegen.memory import Memory
+from ..codegen.nest import ROLLED, Nest, Stmt, kept_rolled
+from ..codegen.temporaries import without_variables
 from ..cpu import Cpu
 from ..dtypes import ITEMSIZE, stored_as
-from ..kernel import KEPT, LENGTH, OUTER_AXES, PLANES, POSITION, RANK, Geometry, Kernel
+from ..kernel import KEPT, LENGTH, OUTER_AXES, PLANES, POSITION, RANK, Copy, Geometry, Kernel
 
 
 def ceil_div(a: Expr, b: Expr) -> Expr:
@@ -25,8 +25,11 @@ def _block(name: str, body: Stmt) -> Stmt:
 
 class Grid(ABC):
     has_planes = True
+    strides_in_bytes = False
+    fixed: tuple[int, ...] = ()
+    fixed_length = 0
 
-    def __init__(self, kernel: Kernel, cpu: Cpu) -> None:
+    def __init__(self, kernel: Kernel | Copy, cpu: Cpu) -> None:
         self.kernel, self.program, self.cpu = kernel, kernel.program, cpu
         self.nest = Nest()
         self.memory = Memory(lead=self.program.arrays[0].name, fences="avx512f" in cpu.flags)
@@ -67,7 +70,7 @@ class Grid(ABC):
         table = self.nest.at_address("geometry_table", "int64", address)
         fields = len(Geometry._fields) - 2
         count = RANK * (1 + len(names)) + fields
-        compiled_in = [index(number) for number in self.kernel.fixed]
+        compiled_in = [index(number) for number in self.fixed]
         numbers = iter(compiled_in or [self.nest.let("g", table[index(i)]) for i in range(count)])
 
         def take(count: int) -> tuple[Expr, ...]:
@@ -77,7 +80,7 @@ class Grid(ABC):
         self.geometry = Geometry._make((self.shape, *take(fields), ()))
         self.strides = {name: take(RANK) for name in names}
         self.planes = self.shape[PLANES] if self.has_planes else index(1)
-        self.length = index(self.kernel.length) if self.kernel.length else self.shape[LENGTH]
+        self.length = index(self.fixed_length) if self.fixed_length else self.shape[LENGTH]
 
     def _enter(self, tile: Expr, tiles: Expr, addresses: dict[str, Expr]) -> None:
         """Point every array at the tile's first element."""
@@ -93,5 +96,7 @@ class Grid(ABC):
 
         self.origin = let("origin", self.geometry.origin + offset(POSITION))
         for name, _, dtype in self.program.arrays:
-            start = addresses[name] + offset(name) * ITEMSIZE[dtype]
+            start = addresses[name] + offset(name) * (
+                1 if self.strides_in_bytes else ITEMSIZE[dtype]
+            )
             self.memory.arrays[name] = self.nest.at_address(name, stored_as(dtype), start)

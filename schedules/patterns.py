@@ -1,6 +1,11 @@
 """The schedule of each access pattern."""
 
+from tvm import tirx
+
+from ..cpu import Cpu
+from ..kernel import Copy, Decisions, Kernel
 from .columns import Columns
+from .copies import Copies
 from .rows import MediumRows, Rows
 from .short_rows import ShortRows
 from .tile import Tile
@@ -13,3 +18,9 @@ PATTERNS: dict[str, type[Tile]] = {
     "columns": Columns,
     "narrow_columns": Columns,
 }
+
+
+def scheduled(kernel: Kernel | Copy, decisions: Decisions, cpu: Cpu) -> tirx.PrimFunc:
+    if isinstance(kernel, Copy):
+        return Copies(kernel, cpu).function()
+    return PATTERNS[kernel.pattern](kernel, decisions, cpu).function()

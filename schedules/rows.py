@@ -11,10 +11,10 @@ from typing import NamedTuple
 import tvm_ffi
 from tvm import te, tirx
 
-from ..compiler.expressions import Expr, index, neutral
-from ..compiler.nest import Buffer, Stmt, sequence
-from ..compiler.stages import factored, merge_lanes, schedule_of, span, substitute, vectorize
-from ..maths.program import Pass
+from ..codegen.expressions import Expr, index, neutral
+from ..codegen.nest import Buffer, Stmt, sequence
+from ..codegen.stages import factored, merge_lanes, schedule_of, span, substitute, vectorize
+from ..expr.program import Pass
 from .grid import ceil_div
 from .space import CHAIN
 from .tile import ALWAYS, Place, Tile, fold_types, reduced_folds
@@ -55,7 +55,7 @@ class Rows(Tile):
 
     def _without_repeats(self, rows: Stmt, first_row: Expr, sweep: Pass) -> Stmt:
         """A pass that writes may be writing over x, so it must not read a row twice."""
-        if self.decisions["rows"] == 1 or all(f.args[0] is not self.kept for f in sweep.folds):
+        if self.decisions["rows"] == 1 or all(f.args[0] is not self.waiting for f in sweep.folds):
             return rows
         guarded = tirx.IfThenElse(first_row + rows.loop_var < self.outputs, rows.body, None)
         return tirx.For(rows.loop_var, rows.min, rows.extent, rows.kind, guarded)

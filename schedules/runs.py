@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from ..compiler.expressions import Expr, index
-from ..compiler.memory import Memory, Prefetch
-from ..compiler.nest import Buffer, Nest, Stmt, address_of, cursor
-from ..compiler.stages import elementwise, span
+from ..codegen.expressions import Expr, index
+from ..codegen.memory import Memory, Prefetch
+from ..codegen.nest import Buffer, Nest, Stmt, address_of, cursor
+from ..codegen.stages import elementwise, span
 from ..dtypes import ITEMSIZE
 
 

@@ -8,15 +8,14 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from ..compiler.expressions import Expr, index
-from ..compiler.memory import Prefetch
-from ..compiler.nest import CACHE_LINE, Buffer, address_of
-from ..compiler.stages import elementwise, shuffle, span
+from ..codegen.expressions import Expr, index
+from ..codegen.memory import Prefetch
+from ..codegen.nest import CACHE_LINE, Buffer, address_of
+from ..codegen.stages import elementwise, shuffle, span
 from ..dtypes import ITEMSIZE, stored_as
+from ..expr.program import Pass, Role
+from ..expr.values import Value
 from ..kernel import KEPT, POSITION
-from ..maths.declare import Role
-from ..maths.program import Pass
-from ..maths.values import Value
 from .columns import Columns
 from .grid import ceil_div
 from .tile import ALWAYS, Place
@@ -26,7 +25,7 @@ class ShortRows(Columns):
     has_planes = False
 
     def run(self) -> None:
-        self.kept = None
+        self.waiting = None
         with self.nest.loop("group", ceil_div(self.outputs, self.lanes)) as group:
             self._narrow_to(self.nest.let("first", group * self.lanes))
             self.transposed = {

@@ -3,12 +3,15 @@
 The planner needs them too, so this module does not import TVM.
 """
 
+from functools import cache
+
 from ..cpu import Cpu
 from ..dtypes import ITEMSIZE
+from ..expr.program import Program
+from ..expr.values import Level
 from ..kernel import REVISION, Decisions, Task
-from ..maths.declare import OPS
-from ..maths.program import Program, trace
-from ..maths.values import Level
+from ..ops.declare import OPS
+from ..ops.stages import Stage
 
 CHAIN = 32
 """The most terms that one lane adds up before its sum moves to a wider type."""
@@ -85,9 +88,10 @@ ANY_SIZE = ("short_rows", "narrow_columns")
 """Patterns that gain nothing from separate decisions for size "memory"."""
 
 
+@cache
 def space(task: Task) -> Space:
     choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
-    program = trace(FAMILIES[task.family], "float32")
+    program = Stage(OPS[FAMILIES[task.family]], "float32").program
     choices["stream"] = (1, 0) if program.maps and task.size == "memory" else (0,)
     if task.pattern.endswith("columns") and program.passes:
         # Tuning sees warm data, but the hardware cannot follow columns that are not in cache.
@@ -106,11 +110,30 @@ def permits(task: Task, decisions: Decisions) -> bool:
 def fingerprint(task: Task, call: str = "") -> str:
     """Identifies the kernel that a record was measured on: its schedule and its mathematics."""
     op, dtype = call.split()[:2] if call else (FAMILIES[task.family], "float32")
-    return f"{REVISION}-{trace(op, dtype).digest}" if op in OPS else ""
+    return f"{REVISION}-{Stage(OPS[op], dtype).program.digest}" if op in OPS else ""
 
 
+@cache
 def defaults(task: Task) -> Decisions:
     return {name: candidates[0] for name, candidates in space(task).items()}
+
+
+def patterns_of(stage: Stage) -> tuple[str, ...]:
+    """The patterns that are worth a kernel of their own. Others stand in for the rest."""
+    if stage.part == "finish":  # It only ever sees small arrays.
+        return ("rows", "long_rows", "narrow_columns")
+    unused = (
+        set() if "bool" in stage.op.dtypes else {"short_rows"}
+    )  # Those that only training runs.
+    if stage.part == "apply":
+        unused = {"short_rows", "medium_rows", "narrow_columns"}
+    elif stage.op.statistic and stage.partial == stage:
+        unused = {"short_rows", "medium_rows"}
+    return tuple(name for name in PATTERN_NAMES if name not in unused)
+
+
+def sizes_of(stage: Stage, pattern: str) -> tuple[str, ...]:
+    return SIZES[:1] if stage.part == "finish" or pattern in ANY_SIZE else SIZES
 
 
 def lanes_of(program: Program, cpu: Cpu) -> int:

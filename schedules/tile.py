@@ -13,11 +13,13 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from ..compiler.expressions import Expr, anywhere, combine, copied_to, express, index, reducer
-from ..compiler.memory import Prefetch, lane_mask
-from ..compiler.nest import Buffer, cursor
-from ..compiler.stages import elementwise, span
+from ..codegen.expressions import Expr, anywhere, combine, copied_to, express, index, reducer
+from ..codegen.memory import Prefetch, lane_mask
+from ..codegen.nest import Buffer, cursor
+from ..codegen.stages import elementwise, span
 from ..cpu import Cpu
+from ..expr.program import Pass, Program, Role
+from ..expr.values import Level, Value, const, walk, where
 from ..kernel import (
     KEPT,
     LENGTH,
@@ -26,9 +28,6 @@ from ..kernel import (
     Decisions,
     Kernel,
 )
-from ..maths.declare import Role
-from ..maths.program import Pass, Program
-from ..maths.values import Level, Value, const, walk, where
 from .grid import Grid, ceil_div
 from .runs import Run, store_run, stream_run, stride_over
 from .space import FAR, NEAR, NONE, lanes_of
@@ -61,18 +60,19 @@ def fold_types(sweep: Pass) -> tuple[tuple[str, str], ...]:
 
 
 class Tile(Grid):
+    kernel: Kernel
     across_outputs: bool
     """Whether a vector's lanes hold different outputs, rather than parts of one."""
 
     def __init__(self, kernel: Kernel, decisions: Decisions, cpu: Cpu) -> None:
         super().__init__(kernel, cpu)
-        self.decisions = decisions
+        self.decisions, self.fixed, self.fixed_length = decisions, kernel.fixed, kernel.length
         self.lanes = lanes_of(self.program, cpu)
         self.masks_are_free = "avx512bw" in cpu.flags
         self.stored: dict[Value, Buffer] = {}
         self.held: dict[Value, Buffer] = {}
         self.sampled: Expr = None
-        self.kept = None if decisions["stream"] else self.program.kept
+        self.waiting = None if decisions["stream"] else self.program.waiting
         self.result = next(iter(self.program.results)).name
 
     @abstractmethod
@@ -156,7 +156,9 @@ class Tile(Grid):
 
     def term(self, fold: Value, at: Place) -> Expr:
         term = self.express(fold.args[0], at, in_fold=True)
-        return copied_to(self.element(self.result, at), term) if fold.args[0] is self.kept else term
+        return (
+            copied_to(self.element(self.result, at), term) if fold.args[0] is self.waiting else term
+        )
 
     def express(self, root: Value, at: Place, in_fold: bool = False) -> Expr:
         per_output = root.level < Level.ELEMENT or self.across_outputs
@@ -167,7 +169,7 @@ class Tile(Grid):
                 return self.held[value][at.held]
             if value in self.stored:
                 return self.stored[value][output]
-            if value is self.kept and not in_fold:
+            if value is self.waiting and not in_fold:
                 return self.element(self.result, at)
             if value.op == "operand":
                 if value.level is Level.UNIFORM:
@@ -292,7 +294,7 @@ class Tile(Grid):
             if role is Role.ELEMENT and chosen and choice != NONE:
                 prefetches.append(Prefetch(name, self.geometry.ahead, 3 if choice == NEAR else 2))
         if self.decisions["claim"] and not self.decisions["stream"] and sweep is sweeps[-1]:
-            ahead = 0 if sweep and not self.kept else self.geometry.ahead
+            ahead = 0 if sweep and not self.waiting else self.geometry.ahead
             written = (each.name for each in self.program.results if each.role is Role.ELEMENT)
             prefetches += [Prefetch(name, ahead, 3, write=True) for name in written]
         return prefetches

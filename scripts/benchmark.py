@@ -26,11 +26,16 @@ def main(
     sweeps: Annotated[
         bool, typer.Option(help="Look for cliffs and time start-up instead.")
     ] = False,
+    programs: Annotated[
+        bool, typer.Option(help="Time new shapes, views and whole scripts instead.")
+    ] = False,
 ) -> None:
-    if sweeps:
+    if sweeps or programs:
+        from bench.programs import PROGRAMS
         from bench.sweeps import SWEEPS
 
-        print(report.table(("Check", "Measured"), (row for sweep in SWEEPS for row in sweep())))
+        checks = SWEEPS * sweeps + PROGRAMS * programs
+        print(report.table(("Check", "Measured"), (row for check in checks for row in check())))
         return
     if unknown := set(peer or ()) - set(PEERS):
         raise typer.BadParameter(f"no such peer: {unknown.pop()}")

@@ -1,7 +1,7 @@
 """Write the records in use for this CPU, or for TVM_REDUCE_TARGET, to tuning_logs/."""
 
-from tvm_reduce.runtime import records
-from tvm_reduce.runtime.settings import Settings, target_cpu
+from tvm_reduce.store import records
+from tvm_reduce.store.settings import Settings, target_cpu
 from tvm_reduce.tuning.cases import general_tasks
 
 

@@ -17,7 +17,7 @@ from bench.report import table
 from bench.timing import seconds_per_call
 
 import tvm_reduce as tr
-from tvm_reduce.runtime import settings
+from tvm_reduce.store import settings
 
 
 def main(seed: int = 0, minutes: float = 3) -> None:
@@ -25,7 +25,7 @@ def main(seed: int = 0, minutes: float = 3) -> None:
     with tempfile.TemporaryDirectory() as store:
         os.environ["TVM_REDUCE_CACHE"] = store
         default, tuned = (settings.Settings(settings.target_cpu()) for _ in range(2))
-        default.winners, default.thread_work = {}, settings.DEFAULT_THREAD_WORK
+        default.winners, default.limits = {}, settings.Limits()
         with tr.record(f"{store}/workload.json"):
             for case in cases:  # Each takes about the same share of the program's time.
                 call = ours_on_numpy(case, inputs(case))

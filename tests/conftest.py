@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 import textwrap
 
 import hypothesis
@@ -20,11 +19,11 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """One fresh store for the whole run, unless the caller names one."""
+    """The store is kept between runs, unless the caller names one. `--cache-clear` empties it."""
     if "TVM_REDUCE_CACHE" not in os.environ:
-        store = tempfile.TemporaryDirectory()
-        config.add_cleanup(store.cleanup)
-        os.environ["TVM_REDUCE_CACHE"] = store.name
+        store = config.cache.mkdir("store")
+        store.chmod(0o700)
+        os.environ["TVM_REDUCE_CACHE"] = str(store)
 
 
 @pytest.fixture

@@ -1,76 +1,87 @@
 """Makes the planner believe in another machine. Only this part of the properties looks inside."""
 
 import copy
-import sys
+import ctypes
+import subprocess
+import tempfile
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
-import numpy as np
-import pytest
+from numpy._core._multiarray_umath import _ARRAY_API
 
-from tvm_reduce.calls.prepared import Prepared
-from tvm_reduce.runtime import settings
+from tvm_reduce.runtime import compiled
+from tvm_reduce.store import settings
+from tvm_reduce.torch import tensors
 
 MARKER = 0x5A
 """As every byte of an element, it gives a large finite number in any dtype."""
-LIMITS = (
-    "PART_BYTES",
-    "SMALLEST_PART_BYTES",
-    "PIECE_BYTES",
-    "SECOND_PASS_BYTES",
-    "MOST_STRIPED_BYTES",
-    "CACHE_BYTES",
-    "SPARE_BYTES",
-    "FLOAT64_BLOCKS",
-    "MOST_OUTPUTS",
-    "MOST_LOSSES",
-    "_MOST_CHANNELS",
-)
+_SET_HANDLER = 304  # PyDataMem_SetHandler's place in NumPy's C API.
+_CAPSULE_NAME = b"mem_handler"
 
 
-def _marking(allocate):
-    def marked(*arguments, **options):
-        array = allocate(*arguments, **options)
-        if not isinstance(array, np.ndarray):
-            array.untyped_storage().fill_(MARKER)
-        elif not array.dtype.hasobject:
-            array[...] = np.frombuffer(bytes([MARKER]) * array.itemsize, array.dtype)[0]
-        return array
-
-    return marked
+def _python_function(name, result, *arguments):
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def _holders(name):
-    """Every module of the library that defines or imports this constant."""
-    own = [module for key, module in list(sys.modules.items()) if key.startswith("tvm_reduce.")]
-    holders = [module for module in own if name in vars(module)]
-    assert holders, f"the library no longer has {name}"
-    return holders
+@cache
+def _numpy_allocators():
+    """The function that swaps NumPy's allocator for another, and the one that marks."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("marking.c"), f"{folder}/marking.so"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", f"-DMARKER={MARKER}", source, "-o", library], check=True
+        )
+        handler = ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(library), "handler"))
+    address, text, anything = ctypes.c_void_p, ctypes.c_char_p, ctypes.py_object
+    table = _python_function("PyCapsule_GetPointer", ctypes.POINTER(address), anything, text)(
+        _ARRAY_API, None
+    )
+    capsule = _python_function("PyCapsule_New", anything, address, text, address)
+    return ctypes.PYFUNCTYPE(anything, anything)(table[_SET_HANDLER]), capsule(
+        handler, _CAPSULE_NAME, None
+    )
+
+
+def _marked_tensor(*layout):
+    tensor = tensors.FUNCTIONS["allocate"](*layout)
+    tensor.untyped_storage().fill_(MARKER)
+    return tensor
+
+
+def _allocate_tensors(**functions):
+    own = compiled.Tensors(tensors.PLAIN_TYPES, tensors.DTYPES, **tensors.FUNCTIONS | functions)
+    compiled.read_tensors_with(own)
+
+
+def shrunk(limits, cores, shrink):
+    own = limits._make(max(2, limit // shrink) for limit in limits)
+    # Arrays are a million times smaller than the longest span, so that must shrink further.
+    return own._replace(cores=cores, longest_span=max(1000, limits.longest_span // shrink**3))
+
+
+@contextmanager
+def planning_for(cores, shrink=1):
+    """Plan for `cores` cores, with size limits divided by `shrink`, which is at most 1024."""
+    real = settings.current()
+    pretended = copy.copy(real)
+    pretended.limits = shrunk(real.limits, cores, shrink)
+    settings.use(pretended)
+    try:
+        yield
+    finally:
+        settings.use(real)
 
 
 @contextmanager
 def pretending(cores, shrink):
-    """Plan for `cores` cores, with size limits divided by `shrink`, which is at most 1024.
-
-    Results and scratch space start filled with the marker, so that an unwritten element shows.
-    """
-    real, prepare = settings.current(), Prepared.__init__
-    pretended = copy.copy(real)
-    pretended.thread_work = max(1, real.thread_work // shrink)
-
-    def prepare_marked(self, *arguments, **options):
-        prepare(self, *arguments, **options)
-        self.allocators = [_marking(each) for each in self.allocators]
-
-    with pytest.MonkeyPatch.context() as patch:
-        for module in _holders("CORES"):
-            patch.setattr(module, "CORES", cores)
-        for name in LIMITS:
-            for module in _holders(name):
-                patch.setattr(module, name, max(2, getattr(module, name) // shrink))
-        patch.setattr(Prepared, "__init__", prepare_marked)
-        patch.setattr(np, "empty", _marking(np.empty))
-        settings.use(pretended)  # Plans are kept per settings, so none outlives this block.
-        try:
+    """`planning_for`, with results that start filled with the marker, so an unwritten one shows."""
+    swap_allocator, marking = _numpy_allocators()
+    usual = swap_allocator(marking)
+    _allocate_tensors(allocate=_marked_tensor, allocate_large=_marked_tensor)
+    try:
+        with planning_for(cores, shrink):
             yield
-        finally:
-            settings.use(real)
+    finally:
+        swap_allocator(usual)
+        _allocate_tensors()

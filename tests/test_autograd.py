@@ -7,8 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import tvm_reduce as tr
-from tvm_reduce.calls import tensors
-from tvm_reduce.integrations import autograd
+from tvm_reduce.torch import operator, tensors
 
 SHAPE = (3, 4, 5)
 
@@ -107,12 +106,11 @@ def test_a_second_derivative_is_right_or_raises(name):
 
 @pytest.mark.parametrize("name", ALL)
 def test_opcheck(name, monkeypatch):
-    calls, real = [], autograd.operator
+    calls, real = [], operator.operator
     with monkeypatch.context() as patch:
-        patch.setattr(tensors, "_is_tracing", lambda: True)
-        patch.setattr(autograd, "_is_real", lambda _: False)
+        patch.setattr(tensors, "_is_tracing", lambda: not calls)  # Until the operator runs.
         patch.setattr(
-            autograd, "operator", lambda *arguments: calls.append(arguments) or real(*arguments)
+            operator, "operator", lambda *arguments: calls.append(arguments) or real(*arguments)
         )
         ALL[name][0](*leaves(name))
     assert set(torch.library.opcheck(real, calls[0]).values()) == {"SUCCESS"}

@@ -11,7 +11,7 @@ from commands import CALL, RIGHT, command
 
 import tvm_reduce as tr
 from tvm_reduce.cpu import host
-from tvm_reduce.runtime.bundle import Bundle
+from tvm_reduce.store.bundle import Bundle
 
 OPS = ("var", "log_softmax", "group_norm", "cross_entropy")
 STORED = Path(__file__).parent / "stored"

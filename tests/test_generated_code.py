@@ -13,13 +13,17 @@ from tvm_reduce.cpu import host
 ASSEMBLY = """
     import sys
     sys.modules["torch"] = None
-    from tvm_reduce.compiler.library import compile_kernel, describe
+    from tvm_reduce.codegen.library import compile_function, describe
+    from tvm_reduce.ops.declare import OPS
+    from tvm_reduce.ops.stages import Stage
+    from tvm_reduce.schedules.patterns import scheduled
     from tvm_reduce.kernel import Kernel
     from tvm_reduce.schedules.space import PATTERN_NAMES, defaults
     for op in ("norm_p", "norm_3", "var", "log_softmax", "argmax", "nanmean", "affine_channel"):
         for pattern, dtype in zip(PATTERN_NAMES, ["float32", "float64", "bfloat16"] * 2):
-            kernel = Kernel(op, dtype, "whole", pattern, length=3 * (pattern == "short_rows"))
-            module = compile_kernel(kernel, defaults(kernel.task), describe("{}"))
+            kernel = Kernel(Stage(OPS[op], dtype), pattern, length=3 * (pattern == "short_rows"))
+            cpu = describe("{}")
+            module = compile_function(scheduled(kernel, defaults(kernel.task), cpu), cpu)
             _, loops = module.inspect_source("s").split("__tvm_parallel_lambda:")
             print("KERNEL", kernel.name, loops)
 """
@@ -72,7 +76,7 @@ def test_every_decision_gives_right_results(python):
         from test_layouts import LAYOUTS, test_every_layout_in_place
         from test_memory import fenced
         from tvm_reduce import softmax
-        from tvm_reduce.runtime import settings
+        from tvm_reduce.store import settings
         from tvm_reduce.schedules.space import space
         for turn in range(1, 5):
             def choice(self, task, call=""):

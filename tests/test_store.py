@@ -30,10 +30,10 @@ def test_eight_processes_on_an_empty_store(python, store):
 
 def test_a_damaged_library_is_rebuilt(python, store):
     python(CALL, TVM_REDUCE_CACHE=store)
-    kernel, launcher = next(store.rglob("var*.so")), next(store.rglob("launcher*.so"))
-    kernel.write_bytes(kernel.read_bytes()[:5000])
-    launcher.write_bytes(b"")
-    assert python(CALL, TVM_REDUCE_CACHE=store) == RIGHT
+    kernel = next(store.rglob("var*.so"))
+    for damaged in (kernel.read_bytes()[:5000], b""):
+        kernel.write_bytes(damaged)
+        assert python(CALL, TVM_REDUCE_CACHE=store) == RIGHT
 
 
 def test_without_a_compiler_the_error_says_what_to_install(python, store):
@@ -93,7 +93,7 @@ def test_a_full_disk_loses_nothing(python, store):
     code = f"""
 import resource
 from tvm_reduce.cpu import host
-from tvm_reduce.runtime import records
+from tvm_reduce.store import records
 tr.sum(np.ones(3))
 record = records.Record("winner", "x" * 3000, "", "", {{}}, 1)
 records.append(host(), [record])
@@ -160,7 +160,13 @@ def name_sought(python, store):
 def test_a_name_depends_on_the_sources_that_shape_the_code(package, name_sought):
     names = [name_sought()]
     assert name_sought() == names[0]
-    for source in ("maths/program.py", "kernel.py", "compiler/nest.py", "schedules/rows.py"):
+    for source in (
+        "expr/program.py",
+        "ops/stages.py",
+        "kernel.py",
+        "codegen/nest.py",
+        "schedules/rows.py",
+    ):
         (package / source).write_text((package / source).read_text() + "\n")
         names.append(name_sought())
     assert len(set(names)) == len(names)

@@ -10,11 +10,11 @@ from commands import CALL, RIGHT, command, log_of, processes_using, start, wait_
 
 import tvm_reduce as tr
 from tvm_reduce.cpu import LEVELS, Cpu, host
-from tvm_reduce.kernel import Task
-from tvm_reduce.runtime import records, settings
-from tvm_reduce.runtime.settings import Settings
-from tvm_reduce.runtime.worker import Worker, WorkerLost
+from tvm_reduce.kernel import Kernel, Task
 from tvm_reduce.schedules.space import defaults, fingerprint, permits
+from tvm_reduce.store import records, settings
+from tvm_reduce.store.settings import Settings
+from tvm_reduce.store.worker import Worker, WorkerLost
 from tvm_reduce.tuning import trials
 from tvm_reduce.tuning.cases import general_tasks, typical_cases
 from tvm_reduce.tuning.contest import Contest
@@ -64,7 +64,9 @@ def test_each_typical_case_reaches_its_task(level):
     try:
         for task in general_tasks():
             case = typical_cases(task)[0]
-            reached = {launch.kernel.task[1:] for launch in case.plan().launches}
+            reached = {
+                each.task[1:] for each, *_ in case.plan().launches if isinstance(each, Kernel)
+            }
             assert task[1:] in reached, (task, case)
     finally:
         settings.use(before)
@@ -152,14 +154,14 @@ def test_a_wrong_result_is_noticed():
             with pytest.raises(ValueError, match="wrong result"):
                 trials._check(case, lambda wrong=wrong: wrong, Settings(host()))
     finally:
-        trials.settings.use(None)
+        settings.use(None)
 
 
 def test_a_worker_that_hangs_is_replaced():
     worker = Worker()
     with pytest.raises(WorkerLost, match="no answer"):
-        worker.call("compiler.library:describe", "x86-64-v3", timeout=0.01)
-    assert "avx2" in worker.call("compiler.library:describe", "x86-64-v3").flags
+        worker.call("codegen.library:describe", "x86-64-v3", timeout=0.01)
+    assert "avx2" in worker.call("codegen.library:describe", "x86-64-v3").flags
     worker.stop()
 
 

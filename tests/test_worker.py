@@ -46,7 +46,7 @@ def test_a_worker_that_ended_while_idle_is_replaced(python, store, path_with_cc)
 def test_a_worker_that_dies_in_a_call_is_reported_and_replaced(python, store, path_with_cc):
     code = """
         import os
-        tr.get_num_threads()
+        tr.sum(x)
         open("crash", "w").close()
         try: tr.min(x)
         except RuntimeError as error: print(error)
@@ -67,7 +67,7 @@ def test_signal_handlers_can_call_during_a_build(python, store, path_with_cc):
     code = """
         import os, signal
         os.environ["CALLER"] = str(os.getpid())
-        waiting, results = [tr.sum, tr.min, tr.max], []
+        waiting, results = [tr.min, tr.sum, tr.max], []
         signal.signal(signal.SIGUSR1, lambda *_: waiting and results.append(waiting.pop()(x)))
         print(tr.min(x), *sorted(results))
     """

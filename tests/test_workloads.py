@@ -30,10 +30,10 @@ def test_a_recorded_training_step_reads_back(tmp_path):
         y = tr.batch_norm(tr.group_norm(x, 2, weight), training=True)
         tr.cross_entropy(tr.rms_norm(y), torch.zeros(4, 6, dtype=torch.long)).backward()
     cases = [case for case, _ in read_workload(tmp_path / "calls.json", to_run=True)]
-    assert {"norm_backward", "parameter_gradients", "batch_norm_backward", "marked_losses"} <= {
-        case.op for case in cases
+    assert {"norm_backward", "parameter_gradients", "batch_norm_backward", "mean_of_losses"} <= {
+        case.op.name for case in cases
     }
-    assert all(case.plan() for case in cases)
+    assert all(case.plan().launches for case in cases)
 
 
 def test_format_1_still_opens():

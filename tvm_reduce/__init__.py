@@ -1,88 +1,55 @@
 """Fast and accurate CPU reductions and normalisations for NumPy arrays and PyTorch tensors."""
 
 import importlib
+from typing import TYPE_CHECKING
 
-from .explaining import explain
-from .losses import cross_entropy
-from .normalizations import (
-    affine_channel,
-    batch_norm,
-    group_norm,
-    layer_norm,
-    log_softmax,
-    normalize,
-    rms_norm,
-    softmax,
-)
-from .recording import record
-from .reductions import (
-    argmax,
-    argmin,
-    batch_norm_stats,
-    logsumexp,
-    max,
-    mean,
-    mean_var,
-    min,
-    minmax,
-    nanmax,
-    nanmean,
-    nanmin,
-    nanstd,
-    nansum,
-    nanvar,
-    prod,
-    std,
-    sum,
-    var,
-    vector_norm,
-)
-from .runtime.settings import load
-from .runtime.threads import get_num_threads, set_num_threads
-from .streaming import Moments
+from .api.compiled import *  # noqa: F403
+from .api.explaining import explain as explain
+from .api.moments import Moments as Moments
+from .api.recording import record as record
+from .ops.declare import FUNCTIONS
+from .runtime import adapters
+from .runtime.threads import get_num_threads as get_num_threads
+from .runtime.threads import set_num_threads as set_num_threads
+from .store.settings import load as load
+
+__version__ = "0.2.0"
 
 
-def __getattr__(name: str) -> object:
-    """`tr.torch` works without an import of its own, and costs nothing until then."""
-    if name != "torch":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(".torch", __name__)
+def _tensors() -> adapters.Adapter:
+    from .torch import adapter
+
+    return adapter
 
 
-__all__ = [
-    "Moments",
-    "affine_channel",
-    "argmax",
-    "argmin",
-    "batch_norm",
-    "batch_norm_stats",
-    "cross_entropy",
-    "explain",
-    "get_num_threads",
-    "group_norm",
-    "layer_norm",
-    "load",
-    "log_softmax",
-    "logsumexp",
-    "max",
-    "mean",
-    "mean_var",
-    "min",
-    "minmax",
-    "nanmax",
-    "nanmean",
-    "nanmin",
-    "nanstd",
-    "nansum",
-    "nanvar",
-    "normalize",
-    "prod",
-    "record",
-    "rms_norm",
-    "set_num_threads",
-    "softmax",
-    "std",
-    "sum",
-    "var",
-    "vector_norm",
-]
+def _dask_arrays() -> adapters.Adapter:
+    from . import dask
+
+    return dask
+
+
+adapters.register("torch", "Tensor", _tensors)
+adapters.register("dask.array", "Array", _dask_arrays)
+
+
+class _OnFirstUse:
+    """Lets `tr.torch` work without an import of its own, which then replaces this.
+
+    A `__getattr__` of the module would do that too, but slow down every `tr.sum`.
+    """
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(".torch", __name__), name)
+
+
+if TYPE_CHECKING:
+    from . import torch as torch
+else:
+    torch = _OnFirstUse()
+
+if not TYPE_CHECKING:  # A type checker reads the imports instead.
+    __all__ = sorted(
+        [*FUNCTIONS, "Moments", "explain", "get_num_threads", "load", "record", "set_num_threads"]
+    )

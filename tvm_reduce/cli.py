@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,14 +14,15 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from .building import builder
-from .building.catalogue import PUBLIC_OPS, general_kernels, kernel_ops
+from .building.catalogue import calls_of, general_kernels, ops_of
 from .cpu import Cpu, host
 from .dtypes import FLOATS, ITEMSIZE
 from .kernel import Task
-from .maths.declare import OPS
-from .runtime import folders, records, settings, threads
-from .runtime.settings import Settings, target_cpu
-from .runtime.worker import Worker
+from .ops.declare import FUNCTIONS, Op
+from .runtime import threads
+from .store import folders, records, settings
+from .store.settings import Settings, target_cpu
+from .store.worker import Worker
 from .tuning.cases import general_tasks
 from .tuning.contest import Contest
 from .tuning.tuner import tuner
@@ -48,8 +48,6 @@ Workload = Annotated[
 
 @contextmanager
 def _command() -> Iterator[None]:
-    # tvm_ffi would spend seconds importing PyTorch.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         yield
     except (ValueError, RuntimeError, OSError) as error:
@@ -71,6 +69,13 @@ def _build(libraries: builder.Wanted, cpu: Cpu) -> Path:
         return builder.build_into_store(libraries, cpu, lambda: progress.advance(bar))
 
 
+def _is_among(recorded: Op, ops: Sequence[Op]) -> bool:
+    """A training step records the ops of the gradient, too."""
+    return any(
+        recorded is stage.op for op in ops for dtype in ITEMSIZE for stage in calls_of(op, dtype)
+    )
+
+
 def _print_gains(contests: Sequence[Contest]) -> None:
     table = Table("kernels", "trials", "default (us)", "tuned (us)", "gain", box=None)
     gains = [each.default_seconds / each.tuned_seconds for each in contests]
@@ -90,10 +95,14 @@ def tune(
 ) -> None:
     """Search for this CPU's best schedules. A later run goes on from this one."""
     with _command():
-        ops, cpu = kernel_ops(op or list(PUBLIC_OPS)), target_cpu()
+        ops, cpu = ops_of(op or list(FUNCTIONS)), target_cpu()
         settings.use(Settings(cpu))
         calls = (
-            [each for each in read_workload(workload, to_run=True) if not op or each[0].op in ops]
+            [
+                each
+                for each in read_workload(workload, to_run=True)
+                if not op or _is_among(each[0].op, ops)
+            ]
             if workload
             else None
         )
@@ -105,7 +114,7 @@ def tune(
             start, seconds = time.monotonic(), minutes * 60
             bar = progress.add_task("measuring when threads pay", total=seconds)
             own.measure_threads()
-            families = {OPS[name].family for name in ops}
+            families = {each.family for each in ops}
             contests = (
                 own.general_contests(families)
                 if calls is None
@@ -154,7 +163,7 @@ def build(
 ) -> None:
     """Build kernels ahead of time, into the store or into a bundle."""
     with _command():
-        ops = kernel_ops(op or list(PUBLIC_OPS))
+        ops = ops_of(op or list(FUNCTIONS))
         if unknown := set(dtype or ()) - set(ITEMSIZE):
             raise ValueError(
                 f"dtype {unknown.pop()!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}"
@@ -163,9 +172,9 @@ def build(
         cases = [case for case, _ in read_workload(workload, to_run=False)] if workload else []
         pairs = [(case.op, case.dtype) for case in cases]
         if op or not workload:
-            pairs += [(name, own) for name in ops for own in dtype or FLOATS]
+            pairs += [(each, own) for each in ops for own in dtype or FLOATS]
         describer = Worker()
-        cpus = [describer.call("compiler.library:describe", name) for name in target or ()] or [
+        cpus = [describer.call("codegen.library:describe", name) for name in target or ()] or [
             target_cpu()
         ]
         describer.stop()
@@ -207,9 +216,5 @@ def info() -> None:
             )
         console.print(table)
         for family in dict.fromkeys(task.family for task in general_tasks()):
-            members = (
-                name
-                for name, ops in PUBLIC_OPS.items()
-                if OPS[ops[-1 if name == "vector_norm" else 0]].family == family
-            )
+            members = (name for name, ops in FUNCTIONS.items() if ops[0].family == family)
             console.print(f"{family}: {', '.join(members)}")

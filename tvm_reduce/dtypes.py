@@ -10,6 +10,9 @@ INTEGERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 1
 ITEMSIZE = {
     name: 1 if name == "bool" else int(name.lstrip("bfloatuin")) // 8 for name in FLOATS + INTEGERS
 }
+NAMES = ("bool", "", "", "", *INTEGERS[5:], *INTEGERS[1:5], "bfloat16", "float16", *FLOATS[:2])
+"""In the order of the planner's codes."""
+CODES = {name: code for code, name in enumerate(NAMES) if name}
 
 
 def stored_as(dtype: str) -> str:
@@ -26,3 +29,9 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16":
         import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy the name)
     return np.dtype(dtype)
+
+
+def largest_number(dtype: str) -> float:
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)

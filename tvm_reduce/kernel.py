@@ -1,11 +1,10 @@
 """The frozen description of a kernel: all that a calling process and a compiling one share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from .maths.declare import OPS
-from .maths.program import Program, trace
+from .expr.program import Program
+from .ops.stages import Stage, trace_copy
 
 OUTER_AXES = 3
 KEPT, PLANES, LENGTH = range(OUTER_AXES, OUTER_AXES + 3)
@@ -30,9 +29,6 @@ class Geometry(NamedTuple):
     origin: int  # the flat index of the first element
     strides: tuple[tuple[int, ...], ...]  # in elements: each array in turn, then POSITION
 
-    def flat(self) -> tuple[int, ...]:
-        return (*self.shape, *self[1:-1], *(stride for row in self.strides for stride in row))
-
 
 class Task(NamedTuple):
     """Kernels that share one set of decisions."""
@@ -48,11 +44,8 @@ class Task(NamedTuple):
 Decisions = Mapping[str, int]
 
 
-@dataclass(frozen=True)
-class Kernel:
-    op: str
-    dtype: str
-    stage: str
+class Kernel(NamedTuple):
+    stage: Stage
     pattern: str
     size: str = "cache"
     length: int = 0  # short rows have theirs compiled in
@@ -61,16 +54,33 @@ class Kernel:
 
     @property
     def program(self) -> Program:
-        return trace(self.op, self.dtype, self.stage)
+        return self.stage.program
 
     @property
     def task(self) -> Task:
-        family = {"finish": "moments", "apply": "map"}.get(self.stage, OPS[self.op].family)
+        family = {"finish": "moments", "apply": "map"}.get(self.stage.part, self.stage.op.family)
         return Task(family, self.pattern, self.size)
 
     @property
     def name(self) -> str:
         """The exported function, and the start of its library's file name."""
-        stage = "" if self.stage == "whole" else self.stage
+        op, dtype, part = self.stage
         pattern = f"{self.pattern}{self.length or ''}"
-        return "_".join(filter(None, (self.op, stage, self.dtype, pattern, "spread" * self.spread)))
+        words = (op.name, part * (part != "whole"), dtype, pattern, "spread" * self.spread)
+        return "_".join(filter(None, words))
+
+
+class Copy(NamedTuple):
+    """The kernel that moves elements between any two layouts."""
+
+    source: str
+    target: str
+    swaps: bool = False  # whether it reverses each element's bytes
+
+    @property
+    def program(self) -> Program:
+        return trace_copy(*self)
+
+    @property
+    def name(self) -> str:
+        return f"{'swap' if self.swaps else 'copy'}_{self.source}_to_{self.target}"

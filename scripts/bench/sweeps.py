@@ -151,7 +151,6 @@ def timed(action):
     start = time.perf_counter(); action(); print(time.perf_counter() - start)
 timed(lambda: __import__("tvm_reduce"))
 import tvm_reduce as tr
-{}
 x = np.ones((100, 1000), "float32")
 timed(lambda: tr.var(x, 1))
 timed(lambda: tr.layer_norm(x))
@@ -165,18 +164,18 @@ def start_up() -> Iterator[Row]:
                 map(
                     float,
                     subprocess.check_output(
-                        [sys.executable, "-c", _START_UP.format(setup)],
+                        [sys.executable, "-c", _START_UP],
                         env=os.environ | {"TVM_REDUCE_CACHE": store},
                     ).split(),
                 )
             )
-            for setup in ("", "import tvm_ffi")
+            for _ in range(2)
         )
     yield "`import tvm_reduce`, after NumPy", f"{warm[0] * 1e3:.0f} ms"
     yield "first call ever", f"{cold[1]:.1f} s"
     yield "a further new kernel", f"{cold[2]:.2f} s"
     yield (
-        "first call of a stored kernel, once `tvm_ffi` is imported",
+        "first call of a stored kernel",
         f"{warm[1] * 1e3:.0f} ms; {warm[2] * 1e3:.0f} ms for the next",
     )
 

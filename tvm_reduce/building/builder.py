@@ -7,41 +7,41 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from ..cpu import Cpu
-from ..kernel import Decisions, Kernel
-from ..runtime import bundle, records, settings, store, worker
-from ..runtime.files import is_intact, write_whole
-from ..runtime.names import library_name
-from ..runtime.settings import Settings
+from ..kernel import Copy, Decisions, Kernel
+from ..store import bundle, records, settings, worker
+from ..store.files import is_intact, write_whole
+from ..store.libraries import library_folder
+from ..store.names import library_name
+from ..store.settings import Settings
 from ..tuning.cases import Case
 
-Wanted = dict[str, tuple[Kernel | None, Decisions]]
+Wanted = dict[str, tuple[Kernel | Copy, Decisions]]
 """What to build, by file name."""
 
 
-def wanted(kernels: Iterable[tuple[Kernel, Decisions]]) -> Wanted:
-    launcher: tuple[Kernel | None, Decisions] = (None, {})
-    return {library_name(*each): each for each in (launcher, *kernels)}
+def wanted(kernels: Iterable[tuple[Kernel | Copy, Decisions]]) -> Wanted:
+    return {library_name(*each): each for each in kernels}
 
 
-def kernels_of(cases: Iterable[Case], own: Settings) -> Iterator[tuple[Kernel, Decisions]]:
+def kernels_of(cases: Iterable[Case], own: Settings) -> Iterator[tuple[Kernel | Copy, Decisions]]:
     """Just what these calls run."""
     settings.use(own)
-    for plan in filter(None, map(Case.plan, cases)):
-        for kernel, decisions, *_ in plan.launches:
+    for case in cases:
+        for kernel, decisions, *_ in case.plan().launches:
             yield kernel, decisions
-            if kernel.fixed and kernel.length:  # Its presence tells the planner to use short rows.
-                yield replace(kernel, fixed=()), decisions
+            if isinstance(kernel, Kernel) and kernel.fixed and kernel.length:
+                # Its presence tells the planner to use short rows.
+                yield kernel._replace(fixed=()), decisions
 
 
 def build_into_store(libraries: Wanted, cpu: Cpu, advance: Callable[[], None]) -> Path:
     """Build those that are missing or damaged, on all cores. Returns their folder."""
-    folder, cores = store.library_folder(cpu), len(os.sched_getaffinity(0))
+    folder, cores = library_folder(cpu), len(os.sched_getaffinity(0))
     idle: queue.SimpleQueue[worker.Worker] = queue.SimpleQueue()
     for _ in range(cores):
         idle.put(worker.Worker())

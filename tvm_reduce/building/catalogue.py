@@ -2,94 +2,76 @@
 
 from collections.abc import Iterable, Iterator
 
-from ..calls.prepared import step_for
-from ..dtypes import FLOATS, HALVES, real_type
-from ..kernel import Decisions, Kernel
-from ..maths.declare import OPS, Role
-from ..maths.norms import NORMS
-from ..planning.frames import named
-from ..planning.planner import Step
-from ..runtime.settings import Settings
-from ..schedules.space import SIZES
+from ..dtypes import FLOATS, ITEMSIZE, real_type
+from ..expr.program import Role
+from ..kernel import Copy, Decisions, Kernel
+from ..ops.declare import FUNCTIONS, OPS, Op
+from ..ops.stages import Stage
+from ..runtime.descriptions import Description
+from ..schedules.space import patterns_of, sizes_of
+from ..store.settings import Settings
 
 _USUAL_SHORT_ROWS = (2, 3, 4)
 """Other lengths get a kernel of their own on demand, or run as medium rows from a bundle."""
-_PLAIN = """sum prod mean max min minmax argmax argmin logsumexp var std mean_var
-    nansum nanmean nanvar nanstd nanmax nanmin batch_norm_stats affine_channel"""
-_SOFTMAX = ("softmax", "softmax_backward")
-_NORM_GRADIENTS = ("norm_backward", "parameter_gradients")
-PUBLIC_OPS: dict[str, tuple[str, ...]] = {
-    **{name: (name,) for name in _PLAIN.split()},
-    "vector_norm": tuple(f"norm_{order}" for order in NORMS),
-    "normalize": tuple(f"normalize_{order}" for order in NORMS),
-    **{name: (name, "mean") for name in ("mean_var", "batch_norm_stats", "var")},
-    **{name: (name, "nanmean", "sum") for name in ("nanvar", "nanstd")},
-    "std": ("std", "mean"),
-    "logsumexp": ("logsumexp", "max", "softmax"),
-    "softmax": _SOFTMAX,
-    "log_softmax": ("log_softmax", "log_softmax_backward"),
-    "layer_norm": ("layer_norm", "layer_norm_saving", *_NORM_GRADIENTS),
-    "group_norm": ("layer_norm", "layer_norm_saving", *_NORM_GRADIENTS),
-    "rms_norm": ("rms_norm", "rms_norm_saving", *_NORM_GRADIENTS),
-    "batch_norm": (
-        "batch_norm",
-        "batch_norm_training",
-        "batch_norm_training_saving",
-        "batch_norm_backward",
-    ),
-    "cross_entropy": ("cross_entropy", "marked_losses", "cross_entropy_backward"),
-}
-"""The kernel ops behind each public function."""
-_ON_LOSSES = {"marked_losses": ("total_loss", "mean_loss", "tally", "max")}
+_MOVES = [
+    Copy(f"uint{bits}", f"uint{bits}", swaps)
+    for bits in (8, 16, 32, 64)
+    for swaps in (False, True)[: bits // 8]
+]
 
 
-def kernel_ops(public: Iterable[str]) -> list[str]:
-    for name in public:
-        if name not in PUBLIC_OPS:
-            raise ValueError(f"op {name!r} is unknown; the ops are {', '.join(PUBLIC_OPS)}")
-    return [op for name in public for op in PUBLIC_OPS[name]]
+def ops_of(functions: Iterable[str]) -> list[Op]:
+    for name in functions:
+        if name not in FUNCTIONS:
+            raise ValueError(f"op {name!r} is unknown; the ops are {', '.join(FUNCTIONS)}")
+    return [op for name in functions for op in FUNCTIONS[name]]
 
 
-def _steps(op: str, dtype: str) -> Iterator[Step]:
-    if dtype not in FLOATS and OPS[op].for_training:
-        return
-    step = step_for(op, dtype)
-    yield step
-    if OPS[step.op].statistic:
-        yield from (step.partial, step.partial._replace(stage="finish"))
-        yield from (step._replace(stage=stage) for stage in ("finish", "apply"))
-    if step.program.maps or len(step.program.inputs) > 1:
-        fields = step.partial.program.results if OPS[step.op].statistic else ()
-        small = {each.dtype for each in (*step.program.inputs[1:], *fields)} | {dtype} & set(HALVES)
-        yield from (Step("widen", own, "whole") for own in small)
-    for follower in _ON_LOSSES.get(op, ()):
-        yield from _steps(follower, real_type(dtype))
-    if op == "cross_entropy":
-        yield from _steps("invalid_targets", "int64")
+def calls_of(op: Op, dtype: str) -> Iterator[Stage]:
+    """The calls that `op` and its gradient make."""
+    yield Stage(op.on(dtype), dtype)
+    if dtype in FLOATS and op.saving:
+        yield from calls_of(op.saving, dtype)
+    if dtype in FLOATS and op.gradient:
+        own = real_type(dtype) if op.gradient.is_composed else dtype
+        used = [OPS[name] for name in op.gradient.uses] + [op] * op.gradient.is_composed
+        yield from (Stage(each, own) for each in used)
 
 
-def _variants(step: Step) -> Iterator[Kernel]:
-    program = step.program
-    for pattern in step.patterns if program.results else ():
-        spreads = (False, True) if named(program, Role.PARAMETER) else (False,)
+def _casts(stage: Stage) -> Iterator[Copy]:
+    """For parameters of any dtype, an `out` of any float dtype, and the results of no elements."""
+    small = {each.dtype for each in stage.program.inputs if each.role is not Role.ELEMENT}
+    pairs = {(source, target) for source in ITEMSIZE for target in small}
+    for _, _, dtype in stage.program.results:
+        pairs |= {("float64", dtype), (real_type(dtype), dtype), *((dtype, out) for out in FLOATS)}
+    for source, target in sorted(pairs):
+        if source != target and target != "bool":
+            yield Copy(source, target)
+
+
+def _variants(stage: Stage) -> Iterator[Kernel]:
+    has_parameters = any(each.role is Role.PARAMETER for each in stage.program.inputs)
+    for pattern in patterns_of(stage):
         if pattern == "short_rows":
             yield from (
-                Kernel(*step, pattern, length=n, spread=spreads[-1]) for n in _USUAL_SHORT_ROWS
+                Kernel(stage, pattern, length=n, spread=has_parameters) for n in _USUAL_SHORT_ROWS
             )
         else:
-            sizes = dict.fromkeys(step.size_class(size, pattern) for size in SIZES)
-            yield from (
-                Kernel(*step, pattern, size, spread=spread) for size in sizes for spread in spreads
-            )
+            for size in sizes_of(stage, pattern):
+                yield from (
+                    Kernel(stage, pattern, size, spread=each) for each in {False, has_parameters}
+                )
 
 
 def general_kernels(
-    ops: Iterable[tuple[str, str]], settings: Settings
-) -> Iterator[tuple[Kernel, Decisions]]:
+    ops: Iterable[tuple[Op, str]], settings: Settings
+) -> Iterator[tuple[Kernel | Copy, Decisions]]:
     """For these (op, dtype) pairs, on any shape."""
-    for step in dict.fromkeys(step for op, dtype in ops for step in _steps(op, dtype)):
-        for kernel in _variants(step):
-            decisions = settings.choice(kernel.task).decisions
-            yield kernel, {**decisions, "stream": 0}
+    yield from ((move, {}) for move in _MOVES)
+    for first in dict.fromkeys(stage for op, dtype in ops for stage in calls_of(op, dtype)):
+        description = Description(first, settings)
+        yield from ((cast, {}) for cast in _casts(first))
+        for kernel in (kernel for stage in description.stages for kernel in _variants(stage)):
+            yield kernel, description.decisions(kernel, streams=False)
             if kernel.program.maps:
-                yield kernel, decisions
+                yield kernel, description.decisions(kernel)

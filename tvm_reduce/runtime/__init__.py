@@ -1,1 +1,1 @@
-"""Finding, building and loading libraries from the user's process, without the compiler."""
+"""Reading arrays, planning, launching and threads, in the user's process."""

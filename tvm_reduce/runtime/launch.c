@@ -1,19 +1,20 @@
-/* Runs a kernel's parallel loop on OpenMP. TVM's own pool pins threads, spins and hangs after fork. */
+/* Runs a parallel loop on OpenMP. TVM's own pool pins threads, spins and hangs after fork. */
 #include <omp.h>
 #include <stdint.h>
 #include <xmmintrin.h>
 
-typedef struct { void* sync; int32_t num_task; } Team;
-typedef struct { int32_t type, padding; union { int64_t number; void* object; }; } Argument;
+typedef struct { void* sync; int32_t shares; } Team;
 typedef int (*Body)(int, Team*, void*);
-int TVMFFIFunctionCall(void* function, Argument* arguments, int32_t count, Argument* result);
 
 int tvm_reduce_chosen = 0; /* The user's thread count; 0 leaves it to OpenMP. */
 int tvm_reduce_forked = 0; /* libgomp's threads do not survive a fork. */
-static __thread int wanted = 1;
+static __thread int64_t wanted = 1;
 static __thread int alone = 0;
 
 void tvm_reduce_work_alone(int flag) { alone = flag; }
+
+/* The most threads that would pay in this thread's next launch. Any other launch gets one. */
+void tvm_reduce_want_threads(int64_t threads) { wanted = threads; }
 
 /* A child would wait for ever on the threads of this pool. The next parallel loop starts new ones.
    In a process that was itself forked, those threads are gone and could never be joined. */
@@ -41,23 +42,16 @@ static int run_share(Body body, void* closure, int share, int shares) {
 }
 
 int tvm_reduce_launch(Body body, void* closure, int unused) {
-  int threads = wanted > 1 ? tvm_reduce_threads() : 1;
+  const int64_t most = wanted;
+  wanted = 1;
+  int threads = most > 1 ? tvm_reduce_threads() : 1, failed = 0;
   if (threads == 1) return run_share(body, closure, 0, 1);
   /* Always the whole team: libgomp ends and restarts threads when its size changes. */
-  int failed = 0, most = wanted;
 #pragma omp parallel num_threads(threads)
   {
     int share = omp_get_thread_num(), team = omp_get_num_threads();
     int shares = team < most ? team : most;
     if (share < shares && run_share(body, closure, share, shares)) failed = -1;
   }
-  return failed;
-}
-
-/* run(kernel, threads, *arguments). A kernel that is called directly stays on the calling thread. */
-int __tvm_ffi_run(void* self, Argument* arguments, int32_t count, Argument* result) {
-  wanted = arguments[1].number < INT32_MAX ? (int)arguments[1].number : INT32_MAX;
-  int failed = TVMFFIFunctionCall(arguments[0].object, arguments + 2, count - 2, result);
-  wanted = 1;
   return failed;
 }

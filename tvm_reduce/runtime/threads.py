@@ -3,15 +3,13 @@
 import ctypes
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-from . import ffi, store
-from .settings import Settings, current
-
 _FORKED_WITHOUT_EXEC = 0x40
-_launcher: ffi.Library | None = None
+_launcher: ctypes.CDLL | None = None
 _chosen: int | None = None
 
 
@@ -25,35 +23,26 @@ def _from_environment() -> int:
 MOST_THREADS = 1024
 
 
-def _set(library: ffi.Library, name: str, value: int) -> None:
-    ctypes.c_int.in_dll(library.symbols, f"tvm_reduce_{name}").value = value
+def _set(library: ctypes.CDLL, name: str, value: int) -> None:
+    ctypes.c_int.in_dll(library, f"tvm_reduce_{name}").value = value
 
 
-def _open(path: Path) -> ffi.Library:
-    chosen = _chosen or _from_environment()
-    library = ffi.load(path)
-    # The fork may have come before this package was imported, so ask the kernel.
-    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-    _set(library, "forked", flags & _FORKED_WITHOUT_EXEC)
-    _set(library, "chosen", chosen)
-    os.register_at_fork(
-        before=library.symbols.tvm_reduce_before_fork,
-        after_in_child=lambda: _set(library, "forked", 1),
-    )
-    return library
-
-
-def launcher(settings: Settings) -> ffi.Library:
+def launcher() -> ctypes.CDLL:
+    """Loaded at the first call, not on import, since it brings OpenMP along."""
     global _launcher
-    with store.loading:
-        if _launcher is None:
-            path = store.library_path(None, {}, settings)
-            _launcher = _launcher or _open(path)  # A signal handler may have loaded it meanwhile.
+    if _launcher is None:
+        chosen = _chosen or _from_environment()
+        library = ctypes.CDLL(str(Path(__file__).with_name(f"launch{EXTENSION_SUFFIXES[0]}")))
+        # The fork may have come before this package was imported, so ask the kernel.
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        _set(library, "forked", flags & _FORKED_WITHOUT_EXEC)
+        _set(library, "chosen", chosen)
+        os.register_at_fork(
+            before=library.tvm_reduce_before_fork,
+            after_in_child=lambda: _set(library, "forked", 1),
+        )
+        _launcher = library
     return _launcher
-
-
-def runner(settings: Settings) -> Callable[..., None]:
-    return launcher(settings).module["run"]
 
 
 def set_num_threads(n: int) -> None:
@@ -68,13 +57,13 @@ def set_num_threads(n: int) -> None:
 
 def get_num_threads() -> int:
     """The threads that a large call from this thread would use."""
-    return int(launcher(current()).symbols.tvm_reduce_threads())
+    return int(launcher().tvm_reduce_threads())
 
 
 @contextmanager
 def alone() -> Iterator[None]:
     """Keep this thread's calls on this thread, as a pool that already fills the cores needs."""
-    work_alone = launcher(current()).symbols.tvm_reduce_work_alone
+    work_alone = launcher().tvm_reduce_work_alone
     work_alone(1)
     try:
         yield

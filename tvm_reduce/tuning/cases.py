@@ -2,34 +2,41 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..calls.forms import Form, bind
-from ..calls.prepared import Prepared, phantom, step_for
 from ..dtypes import ITEMSIZE, numpy_dtype
+from ..expr.program import Program, Role
 from ..kernel import Task
-from ..maths.declare import Role
-from ..planning.pieces import Array
-from ..planning.plans import Plan
-from ..runtime.settings import current
+from ..ops.declare import OPS, Form, Op
+from ..ops.stages import Stage
+from ..runtime.arrays import Array
+from ..runtime.dispatch import Site
+from ..runtime.plans import Plan, bind, phantom, plan_of
 from ..schedules.space import ANY_SIZE, FAMILIES, SIZES
+from ..store.settings import current
 
 
 @dataclass(frozen=True)
 class Case:
-    op: str
+    op: Op
     dtype: str
     shape: tuple[int, ...]
-    form: Form
+    axis: int | tuple[int, ...] | None
+    form: Form = Form.ALONG
+    groups: int = 0
     strides: tuple[int, ...] | None = None  # in elements; None is C order
     out: bool = False
 
     def __str__(self) -> str:
-        return f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))}"
+        return f"{self.op.name} {self.dtype} {'x'.join(map(str, self.shape))}"
+
+    @property
+    def program(self) -> Program:
+        return Stage(self.op.on(self.dtype), self.dtype).program
 
     @property
     def span(self) -> int:
@@ -41,33 +48,32 @@ class Case:
     @property
     def tuning_bytes(self) -> int:
         """The input and its results, and a float64 copy of each to check against."""
-        arrays = step_for(self.op, self.dtype).program.arrays
-        full_size = sum(each.role is Role.ELEMENT for each in arrays)
+        full_size = sum(each.role is Role.ELEMENT for each in self.program.arrays)
         return max(self.span, math.prod(self.shape)) * full_size * (ITEMSIZE[self.dtype] + 8)
 
     @property
     def scalars(self) -> tuple[float, ...]:
-        typical = {"p": 0.25 if "small_p" in self.op else 1.5, "eps": 1e-5, "momentum": 0.1}
-        return tuple(
-            typical.get(each.name, 0) for each in step_for(self.op, self.dtype).program.scalars
-        )
+        is_small = self.op.when is not None and self.op.when.high < 1
+        typical = {"ord": 0.25 if is_small else 1.5, "eps": 1e-5, "momentum": 0.1}
+        return tuple(typical.get(name, 0) for name in self.op.scalars)
 
     def arrays(self, with_data: bool = True) -> list[Array]:
         """x and the op's parameters."""
-        binding = bind(self.form, self.shape)
+        shapes = bind(self.op, self.form, self.shape, self.axis, self.groups).shapes
         made: list[Array] = []
-        for _, role, dtype in step_for(self.op, self.dtype).program.inputs:
-            shape = self.shape if role is Role.ELEMENT else binding.shape_of(role)
-            strides = self.strides if role is Role.ELEMENT else None
-            layout = phantom(shape, strides, dtype)
+        for _, role, dtype in self.program.inputs:
+            layout = phantom(shapes[role], self.strides if role is Role.ELEMENT else None, dtype)
             made.append(_filled(layout, dtype, role, seed=len(made)) if with_data else layout)
         return made
 
-    def plan(self) -> Plan | None:
-        """None if the call is empty, or is taken in pieces."""
-        x, *parameters = self.arrays(with_data=False)
-        prepared = Prepared(self.op, self.form, x, parameters)
-        return prepared.plan(x, parameters, prepared.templates[0] if self.out else None)
+    def site(self, arrays: Sequence[Array], out: Array | None = None) -> Site:
+        x, *parameters = arrays
+        return Site(
+            self.op, x, self.axis, self.groups, out, self.scalars, tuple(parameters), self.form
+        )
+
+    def plan(self) -> Plan:
+        return plan_of(self.site(self.arrays(with_data=False)), into_out=self.out)
 
 
 def _filled(layout: Array, dtype: str, role: Role, seed: int) -> Array:
@@ -122,8 +128,9 @@ def typical_cases(task: Task) -> list[Case]:
     """The case on which `task` is tuned, then nearby ones that must not get slower."""
     cases, down = [], task.pattern.endswith("columns")
     ops = (FAMILIES[task.family], *_RELATIVES[task.family])
-    for op, elements, length in zip(ops, _ELEMENTS[task.size], _lengths(task.pattern)):
-        program = step_for(op, "float32").program
+    for name, elements, length in zip(ops, _ELEMENTS[task.size], _lengths(task.pattern)):
+        op = OPS[name]
+        program = Stage(op, "float32").program
         shape: tuple[int, ...] = (elements // length, length)
         if down and (len(program.sweeps) > 1 or (program.maps and program.passes)):
             height = 21 if length > 1000 else 150
@@ -132,9 +139,7 @@ def typical_cases(task: Task) -> list[Case]:
                 height,
                 length,
             )  # Short enough to be fused.
-        axis = len(shape) - 1 - down
-        form: Form = ("along", axis, False, int)
-        if not program.passes:
-            form = ("channels", int(down), 0, int)
-        cases.append(Case(op, "float32", shape, form, out=program.maps and task.size == "memory"))
+        axis, form = (len(shape) - 1 - down, Form.ALONG) if program.passes else (int(down), op.form)
+        out = program.maps and task.size == "memory"
+        cases.append(Case(op, "float32", shape, axis, form, out=out))
     return [*cases, replace(cases[0], dtype="bfloat16")] if task.size == "cache" else cases

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from ..kernel import Decisions, Task
-from ..runtime import records
-from ..runtime.records import Record
-from ..runtime.settings import Settings
 from ..schedules.space import NEAR, Space, defaults, fingerprint, space
+from ..store import records
+from ..store.records import Record
+from ..store.settings import Settings
 from .cases import Case
 
 BATCH = 4

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..calls.prepared import Prepared, step_for
-from ..calls.repeats import repeat_of
 from ..cpu import Cpu
 from ..dtypes import HALVES
 from ..kernel import Decisions, Task
-from ..planning.pieces import Array
-from ..runtime import folders, settings, threads
-from ..runtime.settings import Choice, Settings
+from ..ops.moments import var
+from ..runtime import compiled, threads
+from ..runtime.arrays import Array
+from ..runtime.dispatch import run
+from ..runtime.loading import Loader
 from ..schedules.space import defaults
+from ..store import folders
+from ..store.settings import Choice, Settings
 from .cases import Case
 
 BURST_SECONDS = 0.003
@@ -30,6 +32,9 @@ class _Trying(Settings):
     def __init__(self, base: Settings, task: Task | None, decisions: Decisions) -> None:
         vars(self).update(vars(base))
         self.task, self.decisions = task, decisions
+
+    def tuned_shapes(self, op: str, dtype: str) -> frozenset[tuple[int, ...]]:
+        return frozenset()
 
     def choice(self, task: Task, call: str = "") -> Choice:
         if self.task in (task, None):
@@ -45,12 +50,14 @@ def _base(cpu: Cpu, scratch: str) -> Settings:
 
 
 def _bound(case: Case, arrays: Sequence[Array], own: Settings) -> Callable[[], Any]:
-    settings.use(own)
-    x, *parameters = arrays
-    prepared, scalars = Prepared(case.op, case.form, x, parameters), case.scalars
-    out = _destination(case) if case.out else None
-    call = repeat_of(prepared, x, parameters, out)
-    return lambda: call(x, parameters, scalars, out)
+    library = compiled.Library(Loader(own))
+    site = case.site(arrays, _destination(case) if case.out else None)
+
+    def call() -> Any:
+        compiled.use(library)
+        return run(*site)
+
+    return call
 
 
 @lru_cache(maxsize=4)
@@ -60,8 +67,7 @@ def _inputs(case: Case) -> list[Array]:
 
 @lru_cache(maxsize=4)
 def _destination(case: Case) -> Array:
-    x, *parameters = _inputs(case)
-    return Prepared(case.op, case.form, x, parameters).allocators[0]()
+    return _results(lambda: run(*case.site(_inputs(case))))[0]
 
 
 def _results(call: Callable[[], Any]) -> list[Array]:
@@ -82,7 +88,7 @@ def _check(case: Case, call: Callable[[], Any], base: Settings) -> None:
     if case.out:
         _destination(case).fill(-1)
     tolerance = 2**-7 if case.dtype in HALVES else 1e-5 if case.dtype == "float32" else 2e-13
-    floor = step_for(case.op, case.dtype).program.maps  # Normalised results may be near zero.
+    floor = case.program.maps  # Normalised results may be near zero.
     for result, expected in zip(_results(call), _expected(case, base)):
         flags: Any = ("external_loop", "buffered", "zerosize_ok")
         for found, exact in np.nditer(
@@ -128,16 +134,16 @@ def thread_work(cpu: Cpu, scratch: str) -> int | None:
     own = _Trying(_base(cpu, scratch), None, {})
     paying, before = None, threads.get_num_threads()
     for rows in np.geomspace(4096, 16, 17).astype(int).tolist() if before > 1 else ():
-        case, calls = Case("var", "float32", (rows, 512), ("along", 1, False, int)), []
+        case, calls = Case(var, "float32", (rows, 512), 1), []
         for work in (2**62, 1):
             own = _Trying(own, None, {})
-            own.thread_work = work
+            own.limits = own.limits._replace(thread_work=work)
             calls.append(_bound(case, _inputs(case), own))
         threads.set_num_threads(2)
         alone, together = np.median([[_burst(call) for call in calls] for _ in range(15)], axis=0)
         threads.set_num_threads(before)
         if together < 0.9 * alone:
-            paying = int(rows * 512 * step_for("var", "float32").program.cost)
+            paying = int(rows * 512 * case.program.cost)
         elif paying:
             break
     return paying

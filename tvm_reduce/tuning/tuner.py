@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 
 from ..cpu import Cpu
 from ..kernel import Decisions, Task
-from ..runtime import folders, records, settings
-from ..runtime.records import Record
-from ..runtime.settings import Settings
-from ..runtime.worker import Worker, require_compiler
+from ..store import folders, records, settings
+from ..store.records import Record
+from ..store.settings import Settings
+from ..store.worker import Worker, require_compiler
 from .cases import Case, general_tasks, typical_cases
 from .contest import Contest
 
@@ -70,11 +70,11 @@ class Tuner:
         contests: dict[str, Contest] = {}
         counts: dict[str, int] = {}
         for case, count in workload:
-            if not (plan := case.plan()):
-                self.report(f"skipped {case}: it is empty, or is copied in pieces")
+            plan = case.plan()
+            main, call = plan.main, plan.name
+            if not main:
+                self.report(f"skipped {case}: it is empty")
                 continue
-            main = next(each.kernel for each in plan.launches if each.kernel.op != "widen")
-            call = plan.problem.signature
             contests.setdefault(call, Contest(main.task, [case], self.settings, self.race, call))
             counts[call] = counts.get(call, 0) + count
         # Timing takes a while too, so start with the calls that move the most data.

@@ -7,16 +7,12 @@ from typing import Annotated, Any, Literal
 import json5
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ..building.catalogue import PUBLIC_OPS
-from ..calls.forms import Form
+from ..api.recording import FORMAT
 from ..dtypes import ITEMSIZE
-from ..maths.declare import OPS, Role
-from ..maths.norms import order_name
-from ..recording import FORMAT
+from ..ops.declare import FUNCTIONS, OPS, Form, Op, choose
 from .cases import Case
 
 Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-_PER_CHANNEL = ("batch_norm_stats", "affine_channel", "batch_norm", "batch_norm_training")
 
 
 class Entry(BaseModel):
@@ -33,47 +29,41 @@ class Entry(BaseModel):
     out: bool = False
     count: int = Field(1, ge=0)
 
-    def _kernel_op(self) -> str:
-        prefix = {"vector_norm": "norm", "normalize": "normalize"}.get(self.op)
-        name = (
-            f"{prefix}_{order_name(self.ord)}"
-            if prefix
-            else self.op.replace("group_norm", "layer_norm")
-        )
-        if name not in OPS or name == "widen":
-            raise ValueError(f"op {self.op!r} is unknown; the ops are {', '.join(PUBLIC_OPS)}")
-        return name
+    def _op(self) -> Op:
+        if self.op in OPS:
+            return OPS[self.op]
+        if self.op not in FUNCTIONS:
+            raise ValueError(f"op {self.op!r} is unknown; the ops are {', '.join(FUNCTIONS)}")
+        return choose(self.op, self.ord)
 
-    def _form(self, op: str) -> Form:
-        roles = [role for role, _ in OPS[op].arguments.values()]
+    def _axes(self, op: Op) -> tuple[Any, Form]:
         if self.op == "group_norm" and self.num_groups is None:
             raise ValueError("num_groups is missing")
-        if self.num_groups is not None or self.channel_axis is not None or op in _PER_CHANNEL:
+        if self.num_groups is not None or self.channel_axis is not None or op.form is Form.CHANNELS:
             if self.axis is not None:
                 raise ValueError(f"this call of {self.op} takes channel_axis, not axis")
-            name = "channels" if self.num_groups is None else "groups"
-            axis: Any = 1 if self.channel_axis is None else self.channel_axis
-        else:
-            last = "axis" not in self.model_fields_set and (
-                OPS[op].family in ("softmax", "norm") or Role.OUTPUT in roles
-            )
-            name, axis = "along", -1 if last else self.axis
-        return (
-            (f"across_{name}" if op == "parameter_gradients" else name),
-            axis,
-            self.num_groups or 0,
-            type(axis),
-        )
+            axis = 1 if self.channel_axis is None else self.channel_axis
+            return axis, Form.CHANNELS if self.num_groups is None else Form.GROUPS
+        last_by_default = op.family in ("softmax", "norm") or op.form is Form.CLASSES
+        return -1 if last_by_default and "axis" not in self.model_fields_set else self.axis, op.form
 
     def case(self) -> Case:
-        op = self._kernel_op()
+        op = self._op()
         if self.dtype not in ITEMSIZE:
             raise ValueError(
                 f"dtype {self.dtype!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}"
             )
         if self.strides is not None and len(self.strides) != len(self.shape):
             raise ValueError("strides and shape must be equally long")
-        return Case(op, self.dtype, self.shape, self._form(op), self.strides, self.out)
+        return Case(
+            op,
+            self.dtype,
+            self.shape,
+            *self._axes(op),
+            self.num_groups or 0,
+            self.strides,
+            self.out,
+        )
 
 
 class File(BaseModel):

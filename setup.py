@@ -1,0 +1,37 @@
+"""Compiles the call path and the thread launcher. All else is in pyproject.toml."""
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+DIRECTIVES = {
+    "language_level": 3,
+    "infer_types": True,
+    "cdivision": True,
+    "auto_pickle": False,
+    # The planner never raises, and a check for an exception would link it to Python.
+    # So a function in runtime/front that returns a C value must declare its `exceptval`.
+    "legacy_implicit_noexcept": True,
+}
+call_path = Extension(
+    "tvm_reduce.runtime.compiled",
+    ["tvm_reduce/runtime/compiled.pyx"],
+    include_dirs=[numpy.get_include()],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+    # The planner's loops have two or three turns, which vectors only slow down.
+    extra_compile_args=["-O3", "-fno-tree-vectorize", "-finline-limit=3000", "-fno-plt"],
+)
+functions = Extension("tvm_reduce.api.compiled", ["tvm_reduce/api/compiled.pyx"])
+# Not a Python module: it is loaded at the first call, so that an import does not start OpenMP.
+launcher = Extension(
+    "tvm_reduce.runtime.launch",
+    ["tvm_reduce/runtime/launch.c"],
+    extra_compile_args=["-fopenmp"],
+    extra_link_args=["-fopenmp"],
+)
+setup(
+    ext_modules=[
+        *cythonize([call_path, functions], build_dir="build", compiler_directives=DIRECTIVES),
+        launcher,
+    ]
+)

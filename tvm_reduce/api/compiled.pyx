@@ -1,0 +1,10 @@
+# cython: annotation_typing=False
+"""The public functions, compiled. Python's own call of one takes a quarter of a small reduction."""
+
+include "reductions.py"
+include "normalizations.py"
+include "losses.py"
+
+from ..ops.declare import FUNCTIONS
+
+__all__ = list(FUNCTIONS)

@@ -1,0 +1,1 @@
+"""Lowering, targets and the ways round TVM. Only worker processes import this."""

@@ -1,1 +1,0 @@
-"""From a kernel's description to a shared library. Only worker processes import this."""

@@ -1,0 +1,1 @@
+"""Symbolic values, the programs that they form, and exp and log."""

@@ -1,1 +1,0 @@
-"""What each op computes, apart from any layout or schedule. Nothing here imports TVM."""

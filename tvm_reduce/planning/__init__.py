@@ -1,1 +1,0 @@
-"""From shapes and strides to a list of kernel launches."""

@@ -1,0 +1,12 @@
+from .front.entries import connect as connect
+from .front.entries import divert as divert
+from .front.entries import run as run
+from .front.entries import run_plain as run_plain
+from .front.entries import run_stage as run_stage
+from .front.inspection import line_up as line_up
+from .front.inspection import plan_of as plan_of
+from .front.library import Library as Library
+from .front.library import load_with as load_with
+from .front.library import use as use
+from .front.reading import Tensors as Tensors
+from .front.reading import read_tensors_with as read_tensors_with

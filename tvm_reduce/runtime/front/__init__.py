@@ -1,0 +1,1 @@
+"""From Python objects to the planner and back. Cython compiles these files with it."""

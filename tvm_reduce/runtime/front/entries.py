@@ -1,0 +1,276 @@
+"""The way from a public function to its kernels: read, plan, allocate and run."""
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython import NULL, address, bint, cast, cfunc, declare, exceptval, pointer
+from cython.cimports.cpython.mem import PyMem_RawFree, PyMem_RawMalloc
+from cython.cimports.libc.stdint import int64_t
+from cython.cimports.tvm_reduce.runtime.planner.structs import (
+    ALONG,
+    DTYPES,
+    MOST_ARRAYS,
+    MOST_AXES,
+    Call,
+    Plan,
+)
+
+if not cython.compiled:
+    from ..planner.binding import working_dtype
+    from ..planner.calls import bind_call, plan_call
+    from ..planner.memory import free_plan, start_plan
+    from ..planner.numbers import bit, has
+    from ..planner.running import run_plan
+    from .library import (
+        Library,
+        Routine,
+        current_library,
+        load_kernels,
+        other_routine,
+        routine_for,
+        tuned_routine,
+    )
+    from .reading import is_array, is_writable, read, read_axes, read_scalars, tensors
+    from .results import new_array, new_scalar, new_tensor
+
+ERRORS = {
+    each.__name__: each
+    for each in (
+        ValueError,
+        TypeError,
+        IndexError,
+        MemoryError,
+        RuntimeError,
+        np.exceptions.AxisError,
+    )
+}
+run_unusual = declare(object, None)
+is_diverted = declare(bint, False)
+
+
+def connect(function: Any) -> None:
+    """`function` takes the calls that `run` cannot read, with the same arguments."""
+    global run_unusual
+    run_unusual = function
+
+
+def divert(every_call: bool) -> None:
+    global is_diverted
+    is_diverted = every_call
+
+
+@cfunc
+def error_of(call: pointer[Call]) -> Any:
+    return ERRORS[call.error.decode()](cast(cython.p_char, call.message).decode())
+
+
+@cfunc
+def read_call(
+    call: pointer[Call],
+    library: Library,
+    op: object,
+    x: object,
+    out: object,
+    parameters: tuple[Any, ...],
+    is_plain: bint,
+) -> Routine | None:
+    """The arrays. Returns the routine for their dtypes, or None if one cannot be read as it is."""
+    if x is None or not read(x, call.views, is_plain):
+        return None
+    dtype = call.views[0].dtype % DTYPES
+    routine = routine_for(library, op, dtype)
+    inputs = routine.signature.inputs
+    has_tensors: bint = not is_array(x)
+    if len(parameters) != inputs - 1:
+        raise TypeError(f"{op} takes {inputs - 1} arrays after x")
+    for array in range(1, inputs):
+        if not read(parameters[array - 1], call.views + array, is_plain):
+            return None
+        has_tensors |= not (parameters[array - 1] is None or is_array(parameters[array - 1]))
+    for array in range(inputs + 1, inputs + routine.signature.results):
+        replaced = routine.signature.operands[array].replaces
+        if replaced and not is_writable(parameters[replaced - 1]):
+            return None
+    call.given = 0
+    if out is not None:
+        if not (read(out, call.views + inputs, is_plain) and is_writable(out)):
+            return None
+        call.given, has_tensors = bit(inputs), has_tensors or not is_array(out)
+        dtype = working_dtype(dtype, routine.signature.operands[inputs], call.views[inputs].dtype)
+        routine = routine_for(library, op, dtype)
+    return None if has_tensors and not is_plain and tensors.is_watched() else routine
+
+
+@cfunc
+@exceptval(-1)
+def read_arguments(
+    call: pointer[Call],
+    routine: Routine,
+    op: object,
+    axis: object,
+    option: object,
+    scalars: tuple[Any, ...],
+    form: Any,
+) -> cython.int:
+    call.form = routine.signature.form if form is None else form
+    read_axes(call, axis, option)
+    return read_scalars(call, address(routine.signature), op, scalars)
+
+
+@cfunc
+@exceptval(-1)
+def launch_all(plan: pointer[Plan]) -> cython.int:
+    small = declare(cython.char[2048])
+    scratch: cython.p_char = small
+    if plan.scratch_bytes + 63 > 2048:
+        scratch = cast(cython.p_char, PyMem_RawMalloc(plan.scratch_bytes + 63))
+        if not scratch:
+            raise MemoryError(f"cannot allocate {plan.scratch_bytes} bytes of scratch space")
+    if plan.elements < 1 << 14:  # Taking the GIL back could take far longer than the call.
+        succeeded: bint = run_plan(plan, scratch)
+    else:
+        with cython.nogil:
+            succeeded = run_plan(plan, scratch)
+    if scratch != small:
+        PyMem_RawFree(scratch)
+    if not succeeded:
+        raise error_of(plan.call)
+    return 0
+
+
+@cfunc
+@exceptval(-1)
+def announce_writes(plan: pointer[Plan], out: object, parameters: tuple[Any, ...]) -> cython.int:
+    for array in range(plan.signature.inputs, plan.signature.inputs + plan.signature.results):
+        if has(plan.call.given, array):
+            replaced = plan.signature.operands[array].replaces
+            written = parameters[replaced - 1] if replaced else out
+            if written is not None and not is_array(written):
+                tensors.before_writing(written)
+    return 0
+
+
+@cfunc
+def new_result(
+    plan: pointer[Plan], array: cython.int, as_tensor: bint, number: pointer[int64_t]
+) -> object:
+    """None if it will be a NumPy scalar, whose value goes to `number` first."""
+    view = plan.call.views + array
+    if as_tensor:
+        return new_tensor(view)
+    if view.ndim:
+        return new_array(view)
+    view.data = cast(cython.p_char, number)
+    return None
+
+
+@cfunc
+def compute(plan: pointer[Plan], as_tensor: bint, out: object) -> object:
+    """The only result, or a tuple of them all. Those that replace an input do not count."""
+    first, count, views = plan.signature.inputs, plan.signature.results, plan.call.views
+    numbers = declare(int64_t[MOST_ARRAYS])
+    result = new_result(plan, first, as_tensor, numbers) if out is None else out
+    if count == 1 or plan.signature.operands[first + 1].replaces:
+        launch_all(plan)
+        return new_scalar(views + first) if result is None else result
+    results = [result]
+    for place in range(1, count):
+        results.append(new_result(plan, first + place, as_tensor, numbers + place))
+    launch_all(plan)
+    for place in range(count):
+        if results[place] is None:
+            results[place] = new_scalar(views + first + place)
+    return tuple(results)
+
+
+@cfunc
+def make_plan(plan: pointer[Plan], library: Library, routine: Routine) -> Routine:
+    """For a call that is bound. Returns the routine whose stages the plan uses."""
+    if routine.tuned_shapes:
+        routine = tuned_routine(library, routine, plan)
+    if not plan_call(plan, routine.stages):
+        raise error_of(plan.call)
+    return routine
+
+
+@cfunc
+def execute(
+    call: pointer[Call],
+    library: Library,
+    routine: Routine,
+    as_tensor: bint,
+    out: object,
+    parameters: tuple[Any, ...],
+) -> object:
+    plan = declare(Plan)
+    start_plan(address(plan), call, address(library.machine))
+    try:
+        if not bind_call(address(plan), address(routine.signature)):
+            raise error_of(call)
+        routine = make_plan(address(plan), library, routine)
+        if plan.lacks_kernels:
+            load_kernels(library, routine, address(plan))
+        if call.given:
+            announce_writes(address(plan), out, parameters)
+        return compute(address(plan), as_tensor, out)
+    finally:
+        free_plan(address(plan))
+
+
+def run(
+    op: Any,
+    x: Any,
+    axis: Any = None,
+    option: Any = False,
+    out: Any = None,
+    scalars: tuple[Any, ...] = (),
+    parameters: tuple[Any, ...] = (),
+    form: Any = None,
+) -> Any:
+    """Run an op. `option` is `keepdims`, or the number of groups; `form` is the op's by default."""
+    call, library = declare(Call), current_library()
+    routine = (
+        None if is_diverted else read_call(address(call), library, op, x, out, parameters, False)
+    )
+    if routine is None:
+        return run_unusual(op, x, axis, option, out, scalars, parameters, form)
+    read_arguments(address(call), routine, op, axis, option, scalars, form)
+    return execute(address(call), library, routine, not is_array(x), out, parameters)
+
+
+@cfunc
+def read_plain(call: pointer[Call], library: Library, site: Any) -> Routine:
+    routine = read_call(call, library, site.op, site.x, site.out, site.parameters, True)
+    if routine is None:
+        raise TypeError("an array has a layout or dtype that tvm_reduce cannot read")
+    read_arguments(call, routine, site.op, site.axis, site.option, site.scalars, site.form)
+    return routine
+
+
+def run_plain(site: Any) -> Any:
+    """`run`, for the arguments in `site`, whose arrays Python has checked and converted."""
+    call, library = declare(Call), current_library()
+    routine = read_plain(address(call), library, site)
+    return execute(address(call), library, routine, not is_array(site.x), site.out, site.parameters)
+
+
+def run_stage(
+    stage: Any, arrays: list[Any], axes: Any, keepdims: bool, scalars: tuple[float, ...], block: Any
+) -> Any:
+    """Run one stage on its plain inputs, into NumPy arrays.
+
+    If x is part of a larger array, `block` has the shape of that and where in it x starts.
+    """
+    call, library = declare(Call), current_library()
+    routine = other_routine(library, stage, "")
+    whole_shape, corner = declare(int64_t[MOST_AXES]), declare(int64_t[MOST_AXES])
+    for array in range(routine.signature.inputs):
+        if not read(arrays[array], call.views + array, True):
+            raise TypeError("an array has a layout or dtype that tvm_reduce cannot read")
+    read_arguments(address(call), routine, stage.op, axes, keepdims, scalars, ALONG)
+    call.given, call.corner = 0, corner
+    call.whole_shape = whole_shape if block else NULL
+    for dim in range(call.views[0].ndim if block else 0):
+        whole_shape[dim], corner[dim] = block[0][dim], block[1][dim]
+    return execute(address(call), library, routine, False, None, ())

@@ -1,0 +1,166 @@
+"""What is kept between calls: each op's stages and the kernels that are loaded, never a shape."""
+
+from typing import Any
+
+import cython
+from cython import cast, cfunc, declare, exceptval, pointer
+from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
+from cython.cimports.tvm_reduce.runtime.planner.structs import (
+    DTYPES,
+    GEOMETRY_FIELDS,
+    MOST_STAGES,
+    RANK,
+    Launcher,
+    Machine,
+    Plan,
+    Signature,
+    Stage,
+    Step,
+    Wanter,
+)
+
+if not cython.compiled:
+    from ..planner.numbers import itemsize_of
+
+
+@cython.final
+@cython.cclass
+class Routine:
+    """An op on one dtype, as the planner sees it."""
+
+    signature: Signature
+    stages: Stage[MOST_STAGES]
+    description: Any
+    tuned_shapes: frozenset[tuple[int, ...]]
+    fixed_kernels: dict[tuple[int, int, bytes], int]
+
+    def __init__(self, description: Any) -> None:
+        self.description, self.tuned_shapes = description, description.tuned_shapes
+        self.signature, self.fixed_kernels = description.signature, {}
+        if len(description.stages) > MOST_STAGES:
+            raise ValueError(f"{description} has too many stages")
+        for number, fields in enumerate(description.stage_fields):
+            self.stages[cast(cython.int, number)] = fields
+
+
+@cython.final
+@cython.cclass
+class Library:
+    """The routines under one set of settings. `loader` describes them, and finds their kernels."""
+
+    machine: Machine
+    loader: Any
+    routines: dict[Any, list[Any]]
+    others: dict[Any, Routine]
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.routines, self.others = loader, {}, {}
+        self.machine.limits = loader.settings.limits._asdict()
+
+
+library_in_use = declare(Library, None)
+make_loader = declare(object, None)
+
+
+def load_with(current_loader: Any) -> None:
+    global make_loader
+    make_loader = current_loader
+
+
+def use(library: Library | None) -> None:
+    """With None, the next call starts again from the current settings."""
+    global library_in_use
+    library_in_use = library
+
+
+@cfunc
+def current_library() -> Library:
+    global library_in_use
+    if library_in_use is None:
+        library_in_use = Library(make_loader())
+    return library_in_use
+
+
+@cfunc
+def routine_for(library: Library, op: object, dtype: cython.int) -> Routine:
+    by_dtype: list[Any] | None = library.routines.get(op)
+    if by_dtype is None:
+        by_dtype = library.routines[op] = [None] * DTYPES
+    if by_dtype[dtype] is None:
+        by_dtype[dtype] = Routine(library.loader.describe(op, dtype))
+    return cast(Routine, by_dtype[dtype])
+
+
+@cfunc
+def other_routine(library: Library, stage: object, call: object) -> Routine:
+    """One that starts from any stage, or has the decisions that were tuned for one call."""
+    if (stage, call) not in library.others:
+        library.others[stage, call] = Routine(library.loader.describe_stage(stage, call))
+    return library.others[stage, call]
+
+
+@cfunc
+def shape_of_call(plan: pointer[Plan]) -> tuple[int, ...]:
+    return tuple([plan.box.axes[at].size for at in range(plan.box.rank)])
+
+
+@cfunc
+def layout_of_call(plan: pointer[Plan]) -> tuple[Any, ...]:
+    """All that tells one tuned call from another."""
+    box, strides = plan.box, []
+    for array in range(plan.signature.inputs + plan.signature.results):
+        size = itemsize_of(box.arrays[array].dtype)
+        strides.append(tuple([box.axes[at].strides[array] // size for at in range(box.rank)]))
+    reduced = tuple([at for at in range(box.rank) if box.axes[at].reduced])
+    has_out = bool(plan.call.given >> plan.signature.inputs & 1)
+    return shape_of_call(plan), reduced, tuple(strides), has_out
+
+
+@cfunc
+def tuned_routine(library: Library, routine: Routine, plan: pointer[Plan]) -> Routine:
+    """The routine with the decisions for just this call, if it was in a tuned workload."""
+    if shape_of_call(plan) not in routine.tuned_shapes:
+        return routine
+    call = library.loader.tuned_call(routine.description, layout_of_call(plan))
+    return other_routine(library, routine.description.stage, call) if call else routine
+
+
+@cfunc
+def geometry_of(step: pointer[Step]) -> bytes:
+    size = 8 * (GEOMETRY_FIELDS + RANK * (step.count + 1))
+    return PyBytes_FromStringAndSize(cast(cython.p_char, step.geometry), size)
+
+
+@cfunc
+@exceptval(0)
+def load_kernel(library: Library, routine: Routine, step: pointer[Step]) -> cython.size_t:
+    """It may be built first. The tables get its address for later calls."""
+    loader, description = library.loader, routine.description
+    if not step.stage:
+        entry = library.machine.copies[step.variant // DTYPES] + step.variant % DTYPES
+        entry[0] = loader.load(description, None, step.variant, b"")
+        return entry[0]
+    if step.fixed:
+        key = (step.stage.number, step.variant, geometry_of(step))
+        if key not in routine.fixed_kernels:
+            routine.fixed_kernels[key] = loader.load(description, *key)
+        return routine.fixed_kernels[key]
+    step.stage.kernels[step.variant] = loader.load(
+        description, step.stage.number, step.variant, b""
+    )
+    return step.stage.kernels[step.variant]
+
+
+@cfunc
+@exceptval(-1)
+def load_kernels(library: Library, routine: Routine, plan: pointer[Plan]) -> cython.int:
+    if not library.machine.launch:
+        want_threads, launch = library.loader.launcher()
+        library.machine.want_threads = cast(Wanter, cast(cython.size_t, want_threads))
+        library.machine.launch = cast(Launcher, cast(cython.size_t, launch))
+    step = plan.launches
+    while step:
+        if not step.kernel:
+            step.kernel = load_kernel(library, routine, step)
+        step = step.next_launch
+    return 0

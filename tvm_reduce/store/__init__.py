@@ -1,0 +1,1 @@
+"""Libraries on disk, the worker that builds them, tuning records and bundles."""

@@ -1,0 +1,55 @@
+"""The file names of libraries. A name changes whenever the code behind it could.
+
+The CPU is left out, because the store and bundles keep a folder for each.
+"""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from ..kernel import Copy, Decisions, Kernel
+
+TVM_VERSION = "0.27.0.post1"
+"""As pinned in pyproject.toml. Looking it up would slow every start, so the worker checks it."""
+
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = (
+    "codegen/*.py",
+    "schedules/*.py",
+    "expr/*.py",
+    "ops/stages.py",
+    "cpu.py",
+    "dtypes.py",
+    "kernel.py",
+)
+_READ_AT_RUN_TIME = ("tile", "distance", "fixed")
+"""Decisions that reach a kernel only through its geometry."""
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+@cache
+def compiler_digest() -> str:
+    """Identifies all that turns an op's mathematics into machine code."""
+    paths = (path for pattern in _SOURCES for path in sorted(_PACKAGE.glob(pattern)))
+    sources = hashlib.sha256(b"".join(path.read_bytes() for path in paths))
+    return digest(TVM_VERSION, sources.digest())
+
+
+def library_name(kernel: Kernel | Copy, decisions: Decisions) -> str:
+    fixed = kernel.fixed if isinstance(kernel, Kernel) else ()
+    compiled = sorted(item for item in decisions.items() if item[0] not in _READ_AT_RUN_TIME)
+    identity = digest(compiler_digest(), _program_digest(kernel), fixed, compiled)
+    return f"{kernel.name}-{identity}.so"
+
+
+def _program_digest(kernel: Kernel | Copy) -> str:
+    """The program's own digest covers its formulas, but not how it is called."""
+    program = kernel.program
+    operands = [
+        (name, role.name, dtype) for name, role, dtype in (*program.arrays, *program.scalars)
+    ]
+    results = [program.values.index(value) for value in program.results.values()]
+    return digest(program.digest, operands, results)

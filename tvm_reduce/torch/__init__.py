@@ -1,0 +1,38 @@
+"""PyTorch: tensors, gradients, tracing, and `accelerate` for whole models."""
+
+from . import adapter  # noqa: F401  (registers the operator before any tracing)
+
+# Pickled models name these classes as members of this package.
+from .modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    CrossEntropyLoss,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    LogSoftmax,
+    RMSNorm,
+    Softmax,
+    accelerate,
+    left_alone,
+)
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "CrossEntropyLoss",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "LogSoftmax",
+    "RMSNorm",
+    "Softmax",
+    "accelerate",
+    "left_alone",
+]

@@ -1,0 +1,51 @@
+"""Apply the gradient that an op declares."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..ops.declare import Form, Op
+from ..ops.gradients import Backward
+from ..runtime.plans import bind
+
+
+class Forward(NamedTuple):
+    """A call without its tensors."""
+
+    op: Op
+    form: Form | None
+    axis: Any
+    option: Any
+    scalars: tuple[float, ...]
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def split(self, results: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The results that the caller gets, and those that are only saved."""
+        count = len(results) - self.op.saved_results
+        return results[:count], results[count:]
+
+    def to_save(self, inputs: Sequence[Any], shown: Sequence[Tensor]) -> Sequence[Any]:
+        return self.op.gradient.saves(inputs, shown) if self.op.gradient else ()
+
+    def gradients(
+        self,
+        upstream: Sequence[Any],
+        saved: Sequence[Any],
+        statistics: Sequence[Tensor],
+        wanted: Sequence[bool],
+        run: Callable[..., Any],
+    ) -> list[Any]:
+        """One for each input."""
+        if upstream[0] is None and all(each is None for each in upstream):
+            return [None] * len(wanted)
+        if not self.op.gradient:
+            raise RuntimeError(
+                f"tvm_reduce's {self.op.name} has no gradient: "
+                "second derivatives through it are not supported"
+            )
+        call = Backward(*self, saved, statistics, wanted, run, bind)
+        found = chain(self.op.gradient.of_inputs(call, *upstream), repeat(None))
+        return [each if own else None for each, own in zip(found, wanted)]

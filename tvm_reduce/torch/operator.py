@@ -1,0 +1,117 @@
+"""The operator `tvm_reduce::run`, which stands for every op in a trace.
+
+Exported programs store its arguments, so these keep their meaning.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..expr.program import Program, Role
+from ..ops.declare import Form, Op, op_named
+from ..ops.stages import Stage
+from ..runtime import dispatch
+from ..runtime.arrays import dtype_of
+from ..runtime.dispatch import Site
+from ..runtime.plans import bind, dense_strides
+from .derivatives import Forward
+
+MOST_PARAMETERS = 6
+_FORM_NAMES = {form: form.name.lower() for form in Form}
+
+
+def _forward(op: str, form: str, axis: Any, option: int, scalars: Any, x: Tensor) -> Forward:
+    own = axis if axis is None else axis[0] if len(axis) == 1 else tuple(axis)
+    # Older programs have "across_" before the form of an op that now declares that itself.
+    known = Form[form.removeprefix("across_").upper()]
+    return Forward(op_named(op), known, own, option, tuple(scalars), x.shape, x.dtype)
+
+
+def _program(op: Op, x: Tensor) -> Program:
+    return Stage(op.on(dtype_of(x)), dtype_of(x)).program
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    """As the planner orders a result's axes, but on sizes that may be symbolic."""
+    steps = x.stride()
+    real = [axis for axis in range(x.ndim) if steps[axis] != 0 and x.shape[axis] > 1]
+    ordered = iter(sorted(real, key=lambda axis: -steps[axis]))
+    return [next(ordered) if axis in real else axis for axis in range(x.ndim)]
+
+
+@torch.library.custom_op(
+    "tvm_reduce::run",
+    mutates_args=(),
+    device_types="cpu",
+    schema="(str op, str form, int[]? axis, int option, float[] scalars, Tensor x, "
+    + ", ".join(f"Tensor? p{i}" for i in range(MOST_PARAMETERS))
+    + ") -> Tensor[]",
+)
+def operator(
+    op: str, form: str, axis: Any, option: int, scalars: Any, x: Tensor, *parameters: Any
+) -> list[Tensor]:
+    call = _forward(op, form, axis, option, scalars, x)
+    own = tuple(
+        each if each is None else each.detach() for each in parameters[: len(call.op.arrays) - 1]
+    )
+    # An operator may not write to its inputs. The op that saves gives their new values instead.
+    running = call.op.saving if call.op.updates else call.op
+    results = dispatch.run(
+        running, x.detach(), call.axis, option, None, call.scalars, own, call.form
+    )
+    results = results if type(results) is tuple else (results,)
+    return [
+        each if role is Role.ELEMENT else each.contiguous()
+        for each, (_, role, _) in zip(results, _program(call.op, x).results)
+    ]
+
+
+@operator.register_fake
+def _shapes(
+    op: str, form: str, axis: Any, option: int, scalars: Any, x: Tensor, *parameters: Any
+) -> list[Tensor]:
+    call = _forward(op, form, axis, option, scalars, x)
+    shapes = bind(call.op, call.form, x.shape, call.axis, option).shapes
+    strides = dense_strides(x.shape, _memory_order(x))
+    return [
+        x.new_empty_strided(x.shape, strides, dtype=getattr(torch, dtype))
+        if role is Role.ELEMENT
+        else x.new_empty(() if call.op.totals else shapes[role], dtype=getattr(torch, dtype))
+        for _, role, dtype in _program(call.op, x).results
+    ]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.call = call = _forward(*inputs[:6])
+    shown, statistics = call.split(output)
+    saved = call.to_save(inputs[5 : 5 + len(call.op.arrays)], shown)
+    ctx.counts = len(shown), len(saved)
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:] if statistics else ())
+    ctx.save_for_backward(*saved, *statistics)
+    ctx.unused = [
+        [None] * len(each) if isinstance(each, list) and not each else None for each in inputs[:5]
+    ]
+
+
+def _backward(ctx: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
+    (shown, count), saved, wanted = ctx.counts, ctx.saved_tensors, ctx.needs_input_grad[5:]
+    return *ctx.unused, *ctx.call.gradients(
+        upstream[:shown], saved[:count], saved[count:], wanted, lambda *site: trace(Site(*site))
+    )
+
+
+operator.register_autograd(_backward, setup_context=_save)
+
+
+def trace(site: Site) -> Any:
+    """Run a call of tensors as the operator. Results that are only saved are left out."""
+    op, x, axis, option, _, scalars, parameters, form = site
+    axes = axis if axis is None else list(axis) if isinstance(axis, tuple) else [axis]
+    name = _FORM_NAMES[op.form if form is None else form]
+    padding = [None] * (MOST_PARAMETERS - len(parameters))
+    results = operator(op.name, name, axes, int(option), list(scalars), x, *parameters, *padding)
+    shown = results[: len(results) - op.saved_results]
+    return tuple(shown) if len(shown) > 1 else shown[0]
