@@ -4,15 +4,6 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-DIRECTIVES = {
-    "language_level": 3,
-    "infer_types": True,
-    "cdivision": True,
-    "auto_pickle": False,
-    # The planner never raises, and a check for an exception would link it to Python.
-    # So a function in runtime/front that returns a C value must declare its `exceptval`.
-    "legacy_implicit_noexcept": True,
-}
 call_path = Extension(
     "tvm_reduce.runtime.compiled",
     ["tvm_reduce/runtime/compiled.pyx"],
@@ -31,7 +22,7 @@ launcher = Extension(
 )
 setup(
     ext_modules=[
-        *cythonize([call_path, functions], build_dir="build", compiler_directives=DIRECTIVES),
+        *cythonize([call_path, functions], build_dir="build"),
         launcher,
     ]
 )

@@ -6,8 +6,8 @@ The planner needs them too, so this module does not import TVM.
 from functools import cache
 
 from ..cpu import Cpu
-from ..dtypes import ITEMSIZE
-from ..expr.program import Program
+from ..dtypes import FLOATS, ITEMSIZE
+from ..expr.program import Program, Role
 from ..expr.values import Level
 from ..kernel import REVISION, Decisions, Task
 from ..ops.declare import OPS
@@ -118,22 +118,48 @@ def defaults(task: Task) -> Decisions:
     return {name: candidates[0] for name, candidates in space(task).items()}
 
 
+def _is_for_training(stage: Stage) -> bool:
+    return stage.op.dtypes == FLOATS
+
+
+def _is_rare(stage: Stage) -> bool:
+    """CPUs seldom train in float16, or normalise integers."""
+    if stage.op.is_rare or (stage.dtype == "float16" and _is_for_training(stage)):
+        return True
+    return stage.dtype not in FLOATS and stage.program.maps
+
+
+def short_lengths_of(stage: Stage) -> tuple[int, ...]:
+    """The lengths of short rows that get a kernel each. Others run as medium rows."""
+    if "short_rows" not in patterns_of(stage):
+        return ()
+    if stage.dtype not in ("float32", "float64"):
+        return (2, 3, 4, 6, 8, 10, LONGEST_SHORT_ROW)
+    program = stage.program
+    has_parameters = any(each.role is Role.PARAMETER for each in program.inputs)
+    can_be_single = program.sweeps and not has_parameters and stage.op.fewest == 1
+    return tuple(range(1 if can_be_single else 2, LONGEST_SHORT_ROW + 1))
+
+
 def patterns_of(stage: Stage) -> tuple[str, ...]:
     """The patterns that are worth a kernel of their own. Others stand in for the rest."""
     if stage.part == "finish":  # It only ever sees small arrays.
-        return ("rows", "long_rows", "narrow_columns")
-    unused = (
-        set() if "bool" in stage.op.dtypes else {"short_rows"}
-    )  # Those that only training runs.
+        return ("long_rows", "narrow_columns")
+    unused = set()
+    if _is_for_training(stage):
+        unused |= {"short_rows"}
+    if stage.part == "apply" or (stage.op.statistic and stage.partial == stage):
+        unused |= {"short_rows", "medium_rows"}
     if stage.part == "apply":
-        unused = {"short_rows", "medium_rows", "narrow_columns"}
-    elif stage.op.statistic and stage.partial == stage:
-        unused = {"short_rows", "medium_rows"}
+        unused |= {"narrow_columns"}
+    if _is_rare(stage):
+        unused |= {"short_rows", "rows", "narrow_columns"}
     return tuple(name for name in PATTERN_NAMES if name not in unused)
 
 
 def sizes_of(stage: Stage, pattern: str) -> tuple[str, ...]:
-    return SIZES[:1] if stage.part == "finish" or pattern in ANY_SIZE else SIZES
+    has_one = stage.part == "finish" or pattern in ANY_SIZE or _is_rare(stage)
+    return SIZES[:1] if has_one else SIZES
 
 
 def lanes_of(program: Program, cpu: Cpu) -> int:

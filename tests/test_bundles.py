@@ -1,17 +1,22 @@
 import json
 import os
+import shlex
 import shutil
 import site
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
 import pytest
 from commands import CALL, RIGHT, command
+from test_tuning import write_winner
 
 import tvm_reduce as tr
 from tvm_reduce.cpu import host
-from tvm_reduce.store.bundle import Bundle
+from tvm_reduce.kernel import Task
+from tvm_reduce.schedules.space import defaults, fingerprint
+from tvm_reduce.store.bundle import open_bundle
 
 OPS = ("var", "log_softmax", "group_norm", "cross_entropy")
 STORED = Path(__file__).parent / "stored"
@@ -57,7 +62,8 @@ sys.path += {paths}
 sys.modules["xgboost"] = None
 import numpy as np, tvm_reduce as tr
 from table import check, sample
-from test_layouts import EXOTIC, LAYOUTS
+from shapes import LAYOUTS
+from test_layouts import EXOTIC
 for shape, axis in [*list(LAYOUTS.values())[:-1], ((3000, 3000), 0), ((3000, 3000), 1)]:
     for name in {OPS}:
         check(name, sample(shape, "float16"), axis)
@@ -93,7 +99,7 @@ def test_the_best_target_is_chosen_and_a_workload_is_covered(bundle, python, tmp
         "--output",
         bundle,
     )
-    assert Bundle.open(bundle).cpu.name == host().level
+    assert open_bundle(bundle).cpu.name == host().level
     if host().level == "x86-64-v4":
         code = f"tr.load({str(bundle)!r}); print(tr.sum(np.ones((700, 900), 'float32'), 0)[0])"
         assert python(code, PATH="", TVM_REDUCE_CACHE="/sys/kernel/store") == "700.0"
@@ -108,7 +114,7 @@ def test_an_unusable_bundle_is_refused_with_the_cause(bundle):
         with pytest.raises(RuntimeError, match=cause):
             tr.load(bundle)
 
-    library = next(bundle.rglob("var*.so"))
+    library = bundle / "x86-64-v3.so"
     library.write_bytes(library.read_bytes()[:3000])
     refused(f"{library.name} is missing or damaged")
     edit_manifest(bundle, runtime="9.9")
@@ -127,5 +133,117 @@ def test_an_unknown_target_or_op_is_named(store):
 
 
 def test_bundle_format_1_still_opens():
-    opened = Bundle.open(STORED / "bundle-1")
+    opened = open_bundle(STORED / "bundle-1")
     assert opened.cpu.name == "x86-64-v2" and opened.log.read_text().count("winner") == 1
+
+
+def test_one_command_brings_format_1_up_to_date(python, tmp_path):
+    bundle = shutil.copytree(STORED / "bundle-1", tmp_path / "old bundle")
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    files = ("launcher.so", "max_uint8_rows-0a.so", "maximum_finish_uint8_rows-1b.so")
+    manifest["targets"]["x86-64-v2"]["files"] |= dict.fromkeys(files, "")
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    records = open_bundle(bundle).log.read_text()
+    code = "try: print(tr.nanmax(np.uint8([1, 9, 3])))\nexcept RuntimeError as error: print(error)"
+    bare = {"TVM_REDUCE_BUNDLE": bundle, "PATH": "", "TVM_REDUCE_CACHE": "/sys/kernel/store"}
+    advised = shlex.split(python(code, **bare).split("`")[-2])
+    assert advised == ["tvm-reduce", "upgrade", str(bundle)]
+    command(os.environ["TVM_REDUCE_CACHE"], *advised[1:])
+    assert python(code, **bare) == "9"
+    assert open_bundle(bundle).log.read_text() == records
+    assert not list(bundle.glob("x86-64-v2-*"))
+
+
+def test_bundle_format_2_still_runs(python):
+    """It is never built again, so it stands for a bundle from before an upgrade."""
+    code = """
+        x = np.arange(60_000, dtype="uint8").reshape(3, -1)
+        wide = np.empty((), "int16")
+        print(tr.max(x[:, 1:30:2], 1), tr.max(x, out=wide), tr.max(x, (), keepdims=True).shape)
+        try: tr.max(x[:0], 0)
+        except ValueError as error: print(error)
+    """
+    found = python(
+        code, TVM_REDUCE_BUNDLE=STORED / "bundle-2", PATH="", TVM_REDUCE_CACHE="/sys/kernel/store"
+    )
+    assert found.startswith("[29 61 93] 255 (3, 20000)\nx has no elements")
+
+
+def test_gradients_dask_and_moments_need_no_compiler(tmp_path, python):
+    options = ("--op=var", "--op=logsumexp", "--op=std", "--op=mean_var", "--dtype=float64")
+    command(os.environ["TVM_REDUCE_CACHE"], "build", *options, "--output", tmp_path)
+    code = """
+        import dask.array as da, torch
+        x = torch.arange(12.0, dtype=torch.float64).reshape(3, 4).requires_grad_()
+        for ours, theirs in ((tr.var(x, 1), x.var(1, False)), (tr.logsumexp(x, 0), x.logsumexp(0))):
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
+        moments = tr.Moments().update(np.arange(4.0)).update(np.arange(4.0))
+        print(tr.var(da.arange(4.0, chunks=2)).compute(), moments.mean(), moments.var())
+    """
+    assert (
+        python(code, TVM_REDUCE_BUNDLE=tmp_path, PATH="", TVM_REDUCE_CACHE="/sys/kernel/store")
+        == "1.25 1.5 1.25"
+    )
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A folder into which pip has installed a wheel of kernels."""
+    folder = tmp_path_factory.mktemp("wheel")
+    options = ("--op=max", "--dtype=uint8", "--target=x86-64-v2", "--target=bdver4")
+    command(os.environ["TVM_REDUCE_CACHE"], "build", *options, "--wheel", folder)
+    (wheel,) = folder.glob("tvm_reduce_kernels-*.whl")
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target"]
+    subprocess.run([*pip, folder / "site", wheel], check=True, capture_output=True)
+    return folder / "site"
+
+
+def with_wheel(installed):
+    return f"import sys\nsys.path.append({str(installed)!r})\nx = np.full((3, 5000), 7, 'uint8')\n"
+
+
+SOURCE = "print(tr.max(x), tr.explain(tr.max, x).cpu, tr.explain(tr.max, x).kernels[0].source)\n"
+
+
+def test_an_installed_wheel_is_found_and_needs_no_compiler(installed, python):
+    code = with_wheel(installed) + "sys.modules['tvm'] = None\n" + SOURCE
+    assert python(code, PATH="", TVM_REDUCE_CACHE="/sys/kernel/store") == "7 x86-64-v2 default"
+    assert python(with_wheel(installed) + CALL) == RIGHT  # What it lacks is built.
+
+
+def test_the_users_tuned_kernels_come_before_the_wheels(installed, python, store):
+    task = Task("fold", "long_rows", "cache")
+    write_winner(
+        store,
+        task=str(task),
+        fingerprint=fingerprint(task),
+        decisions=defaults(task) | {"vectors": 2},
+    )
+    code = with_wheel(installed) + SOURCE
+    assert python(code, TVM_REDUCE_CACHE=store, PATH="").startswith("7 ")  # The wheel's stands in.
+    assert not list(store.rglob("*.so"))
+    assert python(code, TVM_REDUCE_CACHE=store) == f"7 {host().name} user"
+    assert list(store.rglob("max_uint8_long_rows-*.so"))
+
+
+def test_a_wheel_that_is_damaged_or_for_another_cpu_is_named(installed, python, tmp_path, store):
+    site = shutil.copytree(installed, tmp_path / "site")
+    code = with_wheel(site) + "try: tr.max(x)\nexcept RuntimeError as error: print(error)"
+    (site / "tvm_reduce_kernels/x86-64-v2.so").write_bytes(b"")
+    assert "x86-64-v2.so is missing or damaged" in python(code)
+    manifest = site / "tvm_reduce_kernels/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"popcnt"', '"xop"'))
+    assert "x86-64-v2 needs xop" in python(code, PATH="", TVM_REDUCE_CACHE=store)
+
+
+def test_a_bundle_follows_this_processs_thread_settings(bundle, python):
+    code = """
+        import os
+        x = np.ones((2000, 1000), "float16")
+        for threads in (1, 3):
+            tr.set_num_threads(threads)
+            before = len(os.listdir("/proc/self/task"))
+            tr.var(x)
+            print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert python(code, TVM_REDUCE_BUNDLE=bundle).split() == ["0", "2"]

@@ -17,7 +17,10 @@ from commands import CALL
 from machine import planning_for
 
 import tvm_reduce as tr
+from tvm_reduce import kernel
+from tvm_reduce.building import tables
 from tvm_reduce.ops.declare import FUNCTIONS, OPS, Form
+from tvm_reduce.runtime import descriptions, loading, signatures
 from tvm_reduce.runtime.dispatch import Site
 from tvm_reduce.runtime.plans import bind, phantom, plan_of
 from tvm_reduce.schedules import space
@@ -197,14 +200,14 @@ def test_an_array_gives_an_array_and_a_tensor_a_tensor(tmp_path):
 
 
 def test_the_planner_and_the_schedules_share_their_constants():
-    from tvm_reduce import kernel
-    from tvm_reduce.runtime import descriptions
-
-    text = (Path(tr.__file__).parent / "runtime/planner/structs.pxd").read_text()
+    text = "".join(path.read_text() for path in Path(tr.__file__).parent.rglob("structs.pxd"))
     shared = {
         kernel: "OUTER_AXES RANK TILE_CAPACITY",
         space: "CHAIN LONGEST_SHORT_ROW MOST_ROWS FAR",
-        descriptions: "MOST_ARRAYS MOST_SCALARS NAME_BYTES VARIANTS",
+        signatures: "MOST_ARRAYS MOST_SCALARS NAME_BYTES",
+        descriptions: "VARIANTS",
+        loading: "UNAVAILABLE",
+        tables: "MOST_PARAMETERS MOST_CHOICES MOST_WORDS MOST_FLAGS USAGE_BYTES",
     }
     for module, names in shared.items():
         for name in names.split():

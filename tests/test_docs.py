@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from commands import command
 
+from tvm_reduce.building.tables import usage_of
+from tvm_reduce.ops.declare import FUNCTIONS
+
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 EXCERPTS = "adding-a-reduction.md"
@@ -23,8 +26,18 @@ def blocks(page, language="python"):
 def test_examples_run(page, python, tmp_path, monkeypatch):
     if page == "deployment.md":
         monkeypatch.chdir(tmp_path)
-        command(os.environ["TVM_REDUCE_CACHE"], *shlex.split(blocks(page, "sh")[-1])[1:])
+        (build,) = (each for each in blocks(page, "sh") if "--op softmax" in each)
+        command(os.environ["TVM_REDUCE_CACHE"], *shlex.split(build)[1:])
     assert python("\n".join([*blocks(page), "print('done')"])).endswith("done")
+
+
+def test_the_exports_are_listed_as_they_are():
+    for name in FUNCTIONS:
+        listed = usage_of(name) in PAGES["deployment.md"]
+        assert listed or usage_of(name).removeprefix(name) in (
+            "(x, axis, out)",
+            "(x, axis, correction, out)",
+        )
 
 
 def test_excerpts_are_the_real_code():

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from shapes import LAYOUTS
 from table import FLOATS, INTEGERS, TABLE, check, sample
-from test_layouts import LAYOUTS
 from values import values
 
 import tvm_reduce as tr

@@ -73,7 +73,8 @@ def test_every_decision_gives_right_results(python):
         import sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})
         from table import check, sample
-        from test_layouts import LAYOUTS, test_every_layout_in_place
+        from shapes import LAYOUTS
+        from test_layouts import test_every_layout_in_place
         from test_memory import fenced
         from tvm_reduce import softmax
         from tvm_reduce.store import settings

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from shapes import LAYOUTS
 from table import TABLE, sample
-from test_layouts import LAYOUTS
 
 import tvm_reduce as tr
 

@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from shapes import LAYOUTS
 from table import FLOATS, TABLE, assert_close, check, sample
-from test_layouts import LAYOUTS
 
 import tvm_reduce as tr
 

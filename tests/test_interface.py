@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
+from shapes import LAYOUTS
 from table import FLOATS, TABLE, check, sample
-from test_layouts import LAYOUTS
 
 import tvm_reduce as tr
 from tvm_reduce.dtypes import INTEGERS

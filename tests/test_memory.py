@@ -4,8 +4,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from shapes import LAYOUTS
 from table import TABLE, check, sample
-from test_layouts import EVERY_MECHANISM, EXOTIC, LAYOUTS
+from test_layouts import EVERY_MECHANISM, EXOTIC
 from values import kinds_for, values
 from views import fenced
 

@@ -1,7 +1,9 @@
 """The `tvm-reduce` command."""
 
 import importlib.util
+import itertools
 import math
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,14 +15,19 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from .building import builder
-from .building.catalogue import calls_of, general_kernels, ops_of
+from .building import builder, bundles
+from .building.catalogue import USUAL_DTYPES, Pair, calls_of, kernels_for, ops_of, routines_for
+from .building.linking import link
+from .building.tables import Tables
 from .cpu import Cpu, host
-from .dtypes import FLOATS, ITEMSIZE
+from .dtypes import ITEMSIZE
 from .kernel import Task
 from .ops.declare import FUNCTIONS, Op
 from .runtime import threads
 from .store import folders, records, settings
+from .store.bundle import read_targets
+from .store.libraries import require_compiler
+from .store.names import object_name
 from .store.settings import Settings, target_cpu
 from .store.worker import Worker
 from .tuning.cases import general_tasks
@@ -67,6 +74,33 @@ def _build(libraries: builder.Wanted, cpu: Cpu) -> Path:
     with _progress() as progress:
         bar = progress.add_task(f"building for {cpu.name}", total=len(libraries))
         return builder.build_into_store(libraries, cpu, lambda: progress.advance(bar))
+
+
+def _export(pairs: Sequence[Pair], own: Settings, output: Path) -> Path:
+    require_compiler()
+    routines = routines_for(pairs, own)
+    objects = builder.wanted(kernels_for(routines), object_name)
+    library = link(Tables(routines, own), _build(objects, own.cpu), objects)
+    return bundles.add_target(output, library, pairs, own)
+
+
+def _dtypes(names: Sequence[str] | None) -> Sequence[str]:
+    if unknown := set(names or ()) - set(ITEMSIZE):
+        raise ValueError(
+            f"dtype {unknown.pop()!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}"
+        )
+    return names or USUAL_DTYPES
+
+
+def _targets(names: Sequence[str] | None) -> list[Cpu]:
+    describer = Worker()
+    try:
+        cpus = [
+            describer.call("codegen.library:describe", name) for name in dict.fromkeys(names or ())
+        ]
+    finally:
+        describer.stop()
+    return cpus or [target_cpu()]
 
 
 def _is_among(recorded: Op, ops: Sequence[Op]) -> bool:
@@ -157,38 +191,45 @@ def build(
     output: Annotated[
         Path | None, typer.Option(file_okay=False, help="Write a bundle here, or add to one.")
     ] = None,
+    wheel: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Write the wheel tvm-reduce-kernels here.")
+    ] = None,
     dtype: Annotated[
-        list[str] | None, typer.Option(help="May be repeated. Default: the four float types.")
+        list[str] | None, typer.Option(help=f"May be repeated. Default: {', '.join(USUAL_DTYPES)}.")
     ] = None,
 ) -> None:
-    """Build kernels ahead of time, into the store or into a bundle."""
-    with _command():
-        ops = ops_of(op or list(FUNCTIONS))
-        if unknown := set(dtype or ()) - set(ITEMSIZE):
-            raise ValueError(
-                f"dtype {unknown.pop()!r} is unknown; the dtypes are {', '.join(ITEMSIZE)}"
-            )
+    """Build kernels ahead of time: into the store, or as one library for each target."""
+    with _command(), tempfile.TemporaryDirectory() as spare:
         settings.use(Settings(target_cpu()))
         cases = [case for case, _ in read_workload(workload, to_run=False)] if workload else []
         pairs = [(case.op, case.dtype) for case in cases]
         if op or not workload:
-            pairs += [(each, own) for each in ops for own in dtype or FLOATS]
-        describer = Worker()
-        cpus = [describer.call("codegen.library:describe", name) for name in target or ()] or [
-            target_cpu()
-        ]
-        describer.stop()
-        if output:
-            builder.check_bundle_folder(output)
-        for cpu in cpus:
-            own = Settings(cpu)
-            libraries = builder.wanted(
-                [*general_kernels(pairs, own), *builder.kernels_of(cases, own)]
-            )
-            folder = _build(libraries, cpu)
-            if output:
-                builder.pack(list(libraries), folder, own, output)
-            console.print(f"{len(libraries)} libraries for {cpu.name} are in {output or folder}")
+            pairs += itertools.product(ops_of(op or list(FUNCTIONS)), _dtypes(dtype))
+        cpus, folder = _targets(target), output or Path(spare)
+        for each in filter(None, (output, wheel)):
+            bundles.check_folder(each)
+        for own in map(Settings, cpus):
+            if output or wheel:
+                library = _export(pairs, own, folder)
+                console.print(f"built {library if output else own.cpu.name}")
+            else:
+                kernels = [*kernels_for(routines_for(pairs, own)), *builder.kernels_of(cases, own)]
+                libraries = builder.wanted(kernels)
+                console.print(f"{len(libraries)} libraries are in {_build(libraries, own.cpu)}")
+        if wheel:
+            console.print(f"built {bundles.write_wheel(folder, [cpu.name for cpu in cpus], wheel)}")
+
+
+@app.command()
+def upgrade(
+    bundle: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="Its folder.")],
+) -> None:
+    """Build a bundle again with this release: the same targets, ops, dtypes and records."""
+    with _command():
+        bundles.check_folder(bundle)
+        for target in read_targets(bundle).values():
+            library = _export(bundles.pairs_in(target), Settings(target.cpu, target), bundle)
+            console.print(f"built {library}")
 
 
 @app.command()
@@ -199,8 +240,9 @@ def info() -> None:
         console.print(
             f"cpu: {host().name} ({host().level})\ntarget: {own.cpu.name}\nstore: {folders.root()}"
         )
-        if own.bundle:
-            console.print(f"bundle: {own.bundle.folder}")
+        for label, each in (("bundle", own), ("installed kernels", own.installed)):
+            if each and each.bundle:
+                console.print(f"{label}: {each.bundle.library or each.bundle.folder}")
         console.print(f"threads: {threads.get_num_threads()}")
         table = Table("kernels", "decisions", box=None)
         recorded = [

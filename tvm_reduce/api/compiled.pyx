@@ -1,4 +1,4 @@
-# cython: annotation_typing=False
+# cython: language_level=3, annotation_typing=False
 """The public functions, compiled. Python's own call of one takes a quarter of a small reduction."""
 
 include "reductions.py"

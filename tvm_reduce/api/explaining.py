@@ -9,7 +9,7 @@ from ..kernel import Copy, Decisions
 from ..runtime import threads
 from ..runtime.dispatch import Site, observed
 from ..runtime.plans import Launch, Plan, plan_of
-from ..store import folders, settings
+from ..store import folders
 
 
 class KernelUse(NamedTuple):
@@ -17,7 +17,7 @@ class KernelUse(NamedTuple):
     pattern: str
     decisions: Decisions
     source: str
-    """Whose decisions: "user", "shipped", "bundle" or "default"."""
+    """Whose decisions: "user", "shipped", "bundle" (or wheel) or "default"."""
     stale: bool
     """Whether a stale record was passed over."""
     shape_compiled_in: bool
@@ -65,7 +65,7 @@ def _use(launch: Launch, plan: Plan) -> KernelUse:
     kernel = launch.kernel
     if isinstance(kernel, Copy):
         return KernelUse(kernel.name, "copy", {}, "default", False, False)
-    _, source, stale = settings.current().choice(kernel.task, plan.name)
+    _, source, stale = plan.settings.choice(kernel.task, plan.name)
     return KernelUse(
         kernel.name, kernel.pattern, launch.decisions, source, stale, bool(kernel.fixed)
     )
@@ -86,7 +86,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         plan: Plan = caught.args[0]
     else:
         raise ValueError(f"{fn!r} ran no tvm_reduce kernel")
-    own, most = settings.current(), max((each.threads for each in plan.launches), default=1)
+    own, most = plan.settings, max((each.threads for each in plan.launches), default=1)
     return Explanation(
         own.cpu.name,
         min(most, threads.get_num_threads()),

@@ -1,18 +1,18 @@
-"""Every kernel that a public function can come to need."""
+"""Every routine and kernel that a public function can come to need."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from ..dtypes import FLOATS, ITEMSIZE, real_type
+from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, real_type
 from ..expr.program import Role
 from ..kernel import Copy, Decisions, Kernel
 from ..ops.declare import FUNCTIONS, OPS, Op
 from ..ops.stages import Stage
 from ..runtime.descriptions import Description
-from ..schedules.space import patterns_of, sizes_of
 from ..store.settings import Settings
 
-_USUAL_SHORT_ROWS = (2, 3, 4)
-"""Other lengths get a kernel of their own on demand, or run as medium rows from a bundle."""
+USUAL_DTYPES = (*FLOATS, "uint8")
+Pair = tuple[Op, str]
+"""An op, and the dtype of its x."""
 _MOVES = [
     Copy(f"uint{bits}", f"uint{bits}", swaps)
     for bits in (8, 16, 32, 64)
@@ -38,40 +38,41 @@ def calls_of(op: Op, dtype: str) -> Iterator[Stage]:
         yield from (Stage(each, own) for each in used)
 
 
-def _casts(stage: Stage) -> Iterator[Copy]:
-    """For parameters of any dtype, an `out` of any float dtype, and the results of no elements."""
-    small = {each.dtype for each in stage.program.inputs if each.role is not Role.ELEMENT}
-    pairs = {(source, target) for source in ITEMSIZE for target in small}
+def routines_for(pairs: Iterable[Pair], settings: Settings) -> list[Description]:
+    """Those of the calls, of their tuned shapes, and of the stages that Dask and `Moments` run."""
+    calls = dict.fromkeys(stage for pair in pairs for stage in calls_of(*pair))
+    of_x_alone = (first for first in calls if len(first.program.inputs) == 1)
+    stages = calls | dict.fromkeys(
+        stage for first in of_x_alone for stage in Description(first, settings).stages
+    )
+    tuned = [(first, call) for first in calls for call in settings.tuned_calls(first)]
+    return [
+        Description(stage, settings, call)
+        for stage, call in [*((each, "") for each in stages), *tuned]
+    ]
+
+
+def _casts(stage: Stage) -> Iterator[tuple[str, str]]:
+    """For parameters and `out` of any dtype, and the results of no elements."""
+    for _, role, dtype in stage.program.inputs:
+        if role is not Role.ELEMENT:
+            yield from ((source, dtype) for source in (INTEGERS if dtype == "int64" else ITEMSIZE))
+        elif dtype == real_type(dtype):  # A wider `out` has x read in this type.
+            yield from ((source, dtype) for source in ITEMSIZE)
     for _, _, dtype in stage.program.results:
-        pairs |= {("float64", dtype), (real_type(dtype), dtype), *((dtype, out) for out in FLOATS)}
-    for source, target in sorted(pairs):
-        if source != target and target != "bool":
-            yield Copy(source, target)
+        yield from ((source, dtype) for source in ("float64", real_type(dtype)))
+        yield from ((dtype, out) for out in (FLOATS if dtype in FLOATS else INTEGERS))
 
 
-def _variants(stage: Stage) -> Iterator[Kernel]:
-    has_parameters = any(each.role is Role.PARAMETER for each in stage.program.inputs)
-    for pattern in patterns_of(stage):
-        if pattern == "short_rows":
-            yield from (
-                Kernel(stage, pattern, length=n, spread=has_parameters) for n in _USUAL_SHORT_ROWS
-            )
-        else:
-            for size in sizes_of(stage, pattern):
-                yield from (
-                    Kernel(stage, pattern, size, spread=each) for each in {False, has_parameters}
-                )
+def copies_for(routines: Sequence[Description]) -> list[Copy]:
+    pairs = {pair for each in routines if each.stage.part == "whole" for pair in _casts(each.stage)}
+    casts = (Copy(*pair) for pair in sorted(pairs) if pair[0] != pair[1] and pair[1] != "bool")
+    return [*_MOVES, *casts]
 
 
-def general_kernels(
-    ops: Iterable[tuple[Op, str]], settings: Settings
-) -> Iterator[tuple[Kernel | Copy, Decisions]]:
-    """For these (op, dtype) pairs, on any shape."""
-    yield from ((move, {}) for move in _MOVES)
-    for first in dict.fromkeys(stage for op, dtype in ops for stage in calls_of(op, dtype)):
-        description = Description(first, settings)
-        yield from ((cast, {}) for cast in _casts(first))
-        for kernel in (kernel for stage in description.stages for kernel in _variants(stage)):
-            yield kernel, description.decisions(kernel, streams=False)
-            if kernel.program.maps:
-                yield kernel, description.decisions(kernel)
+def kernels_for(routines: Sequence[Description]) -> Iterator[tuple[Kernel | Copy, Decisions]]:
+    """For any shape."""
+    yield from ((copy, {}) for copy in copies_for(routines))
+    for routine in routines:
+        for number, stage in enumerate(routine.stages):
+            yield from (routine.kernel(number, variant) for variant in routine.variants(stage))

@@ -41,6 +41,7 @@ def compile_function(function: tirx.PrimFunc, cpu: Cpu) -> Any:
             tirx.transform.UnrollLoop(),
             tirx.transform.AnnotateEntryFunc(),
             tirx.transform.MakePackedAPI(),
+            tirx.transform.SkipAssert(),  # Only the planner calls a kernel.
             tirx.transform.LowerTVMBuiltin(),
         ]
     )
@@ -49,10 +50,16 @@ def compile_function(function: tirx.PrimFunc, cpu: Cpu) -> Any:
     )
 
 
-def link(module: Any) -> bytes:
-    """An LLVM module as a shared library."""
+def object_code(module: Any) -> bytes:
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        module.write_to_file(file.name, "o")
+        return file.read()
+
+
+def link(code: bytes) -> bytes:
+    """One object as a shared library."""
     with tempfile.TemporaryDirectory() as folder:
-        module.write_to_file(f"{folder}/kernel.o", "o")
+        Path(folder, "kernel.o").write_bytes(code)
         command = ["cc", "-shared", "-fPIC", "-s", "kernel.o", "-lm", "-o", "library.so"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:

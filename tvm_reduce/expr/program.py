@@ -31,7 +31,7 @@ class Pass(NamedTuple):
     sample: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     inputs: tuple[Operand, ...]
     scalars: tuple[Operand, ...]

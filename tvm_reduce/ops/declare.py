@@ -43,6 +43,8 @@ def arguments(function: Callable[..., Any]) -> dict[str, Argument]:
 
 
 def number(value: Any, name: str, lowest: float = -math.inf) -> float:
+    if type(value) is float and value >= lowest:
+        return value
     try:
         if isinstance(value, str | bytes):
             raise TypeError
@@ -71,6 +73,7 @@ class When(NamedTuple):
     argument: str
     low: float
     high: float
+    word: str = ""  # by which callers know the value
 
 
 class Gradient(NamedTuple):
@@ -105,6 +108,8 @@ class Op:
     dtypes: tuple[str, ...] = FLOATS + INTEGERS
     on_integers: Op | None = None
     """Runs in its place on integers and bool."""
+    is_rare: bool = False
+    """Whether it is used so seldom that it gets only the kernels that it cannot do without."""
     wide: bool = False
     """Whether per-output results stay float32 for half input."""
     defaults: Mapping[str, float] = field(default_factory=dict)

@@ -48,12 +48,13 @@ def _project(
     grad: Value, weight: Value | float, x: Value, by: Standardizer, centred: Value | float
 ) -> Projections:
     standardized, plain = by.centred(x) * by.factor, grad * weight
-    one_sided = abs(total(plain)) * centred > total(abs(plain)) * 0.9
     pivot = total(plain) / EXTENT
+    # Whether the gradient's deviation is under a seventh of its mean.
+    is_level = pivot * total(plain) * centred > total(plain * plain) * 0.98
     rest = fma(grad, weight, -pivot)
-    careful = (pivot, *(total(t, one_sided) for t in (rest, rest * standardized, standardized)))
+    careful = (pivot, *(total(t, is_level) for t in (rest, rest * standardized, standardized)))
     usual = (x.like(0), total(plain), total(plain * standardized), x.like(0))
-    return Projections(EXTENT, *(where(one_sided, *pair) for pair in zip(careful, usual)))
+    return Projections(EXTENT, *(where(is_level, *pair) for pair in zip(careful, usual)))
 
 
 def _merge_projections(parts: Projections) -> Projections:

@@ -153,7 +153,7 @@ def _public(reduction: str) -> dict[str, Any]:
     number = REDUCTIONS.index(reduction)
     return {
         "serves": ("cross_entropy",),
-        "when": When("reduction", number, number),
+        "when": When("reduction", number, number, reduction),
         "form": Form.CLASSES,
         "guard": OPS[INVALID_TARGETS.name],
         "gradient": Gradient(of_inputs, first_two_inputs, (cross_entropy_backward.name,)),

@@ -20,7 +20,18 @@ from ..expr.elementary import (
     split_log,
 )
 from ..expr.values import Value, any_nonzero, count, fold, isfinite, isnan, sqrt, total, where
-from .declare import Element, Gradient, NotNegative, Scalar, Statistic, When, choose, op, statistic
+from .declare import (
+    OPS,
+    Element,
+    Gradient,
+    NotNegative,
+    Scalar,
+    Statistic,
+    When,
+    choose,
+    op,
+    statistic,
+)
 from .extremes import magnitude, share_of_ties
 from .gradients import Backward, Tensor, all_inputs, from_slopes, widened
 from .sums import (
@@ -118,7 +129,7 @@ def _general(name: str, wide: bool) -> Statistic:
     def merge(parts: Powers, ord: Scalar) -> Powers:
         return _powers(parts.anchor, parts.total, ord)
 
-    return statistic(name, of, merge, "exp")
+    return statistic(name, of, merge, "exp", is_rare=wide)
 
 
 def _general_root(state: Powers, p: Value) -> Root:
@@ -170,13 +181,14 @@ def _declare(
 ) -> None:
     """The norm, and the division by it, for a range of orders."""
     when, names = When("ord", *orders), (f"norm_{name}", f"normalize_{name}")
-    has_identity = orders[1] > -math.inf
+    has_identity, is_rare = orders[1] > -math.inf, OPS[of.name].is_rare
 
     @op(
         of,
         name=names[0],
         serves=("vector_norm",),
         when=when,
+        is_rare=is_rare,
         empty=(0,) if has_identity else None,
         empty_if_negative=(math.inf,),
         gradient=from_slopes(_slope, uses=names),
@@ -190,6 +202,7 @@ def _declare(
         name=names[1],
         family="norm",
         serves=("normalize",),
+        is_rare=orders[0] not in (1, 2),
         when=when,
         gradient=Gradient(_normalize_gradient, all_inputs, (*names, "sum"), is_composed=True),
     )
@@ -207,7 +220,7 @@ def _declare(
 SQUARES = _power_sum(2)
 _NONZERO = statistic("nonzero", _nonzero, add_fields)
 _LARGEST = statistic("largest", _largest, lambda parts: _largest(parts.value))
-_LEAST = statistic("least", _least, lambda parts: _least(parts.value))
+_LEAST = statistic("least", _least, lambda parts: _least(parts.value), is_rare=True)
 _BELOW_HALF = math.nextafter(0.5, 0)
 
 _declare("2", (2, 2), SQUARES, lambda state, _: (state.unit, sqrt(state.total)))

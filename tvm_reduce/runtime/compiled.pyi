@@ -8,5 +8,8 @@ from .front.inspection import plan_of as plan_of
 from .front.library import Library as Library
 from .front.library import load_with as load_with
 from .front.library import use as use
+from .front.packing import packed_contents as packed_contents
+from .front.packing import packed_function as packed_function
+from .front.packing import packed_routine as packed_routine
 from .front.reading import Tensors as Tensors
 from .front.reading import read_tensors_with as read_tensors_with

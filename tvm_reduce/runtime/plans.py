@@ -11,6 +11,7 @@ from ..expr.program import Role
 from ..kernel import RANK, Copy, Decisions, Kernel
 from ..ops.declare import Form, Op
 from ..ops.stages import Stage
+from ..store.settings import Settings
 from . import compiled
 from .arrays import Array
 from .descriptions import Description
@@ -27,6 +28,8 @@ class Launch(NamedTuple):
 
 class Plan(NamedTuple):
     stage: Stage
+    settings: Settings
+    """Whose decisions it has."""
     name: str
     """Of the call, in tuning logs."""
     dtype: str
@@ -52,7 +55,7 @@ def _launches(
         if "body" in step:
             yield from _launches(description, step["body"], turns * step["turns"], most)
             continue
-        fixed = step["geometry"] if step["fixed"] else b""
+        fixed = step["geometry"] if step["fixed"] and not description.settings.bundle else b""
         kernel = kernel_named(description, step["stage"], step["variant"], fixed)
         extents = np.frombuffer(step["geometry"], "int64", RANK)
         yield Launch(*kernel, turns * int(extents.prod()), most)
@@ -65,6 +68,7 @@ def plan_of(site: Site, into_out: bool = False) -> Plan:
     dtype = NAMES[code % len(NAMES)]
     return Plan(
         description.stage,
+        description.settings,
         call_name(description, found["layout"]),
         dtype,
         shape,

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-_FORKED_WITHOUT_EXEC = 0x40
 _launcher: ctypes.CDLL | None = None
 _chosen: int | None = None
 
@@ -23,8 +22,8 @@ def _from_environment() -> int:
 MOST_THREADS = 1024
 
 
-def _set(library: ctypes.CDLL, name: str, value: int) -> None:
-    ctypes.c_int.in_dll(library, f"tvm_reduce_{name}").value = value
+def _choose(library: ctypes.CDLL, threads: int) -> None:
+    ctypes.c_int.in_dll(library, "tvm_reduce_chosen").value = threads
 
 
 def launcher() -> ctypes.CDLL:
@@ -33,14 +32,7 @@ def launcher() -> ctypes.CDLL:
     if _launcher is None:
         chosen = _chosen or _from_environment()
         library = ctypes.CDLL(str(Path(__file__).with_name(f"launch{EXTENSION_SUFFIXES[0]}")))
-        # The fork may have come before this package was imported, so ask the kernel.
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        _set(library, "forked", flags & _FORKED_WITHOUT_EXEC)
-        _set(library, "chosen", chosen)
-        os.register_at_fork(
-            before=library.tvm_reduce_before_fork,
-            after_in_child=lambda: _set(library, "forked", 1),
-        )
+        _choose(library, chosen)
         _launcher = library
     return _launcher
 
@@ -52,7 +44,7 @@ def set_num_threads(n: int) -> None:
         raise ValueError(f"n must be from 1 to {MOST_THREADS}, not {n}")
     _chosen = operator.index(n)
     if _launcher:
-        _set(_launcher, "chosen", _chosen)
+        _choose(_launcher, _chosen)
 
 
 def get_num_threads() -> int:

@@ -1,12 +1,14 @@
-"""Where each library is: in the bundle, in the store, or about to be built into the store."""
+"""Where each library is: in the store, or about to be built into it."""
 
+import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..cpu import Cpu
 from ..kernel import Copy, Decisions, Kernel
-from . import folders
+from . import bundle, folders
 from .files import is_intact
-from .names import compiler_digest, digest, library_name
+from .names import TVM_VERSION, compiler_digest, digest, library_name
 from .settings import Settings
 
 
@@ -15,13 +17,33 @@ def library_folder(cpu: Cpu) -> Path:
     return folders.private(f"libraries-{cpu.name}-{digest(compiler_digest(), sorted(cpu.flags))}")
 
 
-def library_path(kernel: Kernel | Copy, decisions: Decisions, settings: Settings) -> Path:
-    name = library_name(kernel, decisions)
-    if settings.bundle and (path := settings.bundle.library(name)):
-        return path
-    path = library_folder(settings.cpu) / name
-    if not is_intact(path):
-        from . import worker  # Only a process that builds should pay for its imports.
+class CannotBuild(RuntimeError):
+    """A kernel is missing, and so is a tool that would build it."""
 
-        worker.build(path, kernel, decisions, settings.cpu)
+
+def require_compiler() -> None:
+    if not shutil.which("cc"):
+        raise CannotBuild(
+            "building a kernel needs a C compiler named cc on PATH: install gcc "
+            "(`apt install gcc` or `dnf install gcc`), or a bundle or wheel that has this kernel"
+        )
+    if not find_spec("tvm"):
+        raise CannotBuild(
+            f"building a kernel needs TVM: `pip install apache-tvm=={TVM_VERSION}`, "
+            "or install a bundle or wheel that has this kernel"
+        )
+
+
+def library_path(kernel: Kernel | Copy, decisions: Decisions, settings: Settings) -> Path:
+    try:
+        path = library_folder(settings.cpu) / library_name(kernel, decisions)
+        if not is_intact(path):
+            require_compiler()
+            from . import worker  # Only a process that builds should pay for its imports.
+
+            worker.build(path, kernel, decisions, settings.cpu)
+    except (CannotBuild, OSError) as error:
+        if not (advice := bundle.advice(settings.bundle)):
+            raise
+        raise CannotBuild(f"{error}. {advice}") from None
     return path

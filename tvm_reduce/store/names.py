@@ -7,6 +7,7 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
+from ..expr.program import Program
 from ..kernel import Copy, Decisions, Kernel
 
 TVM_VERSION = "0.27.0.post1"
@@ -38,16 +39,33 @@ def compiler_digest() -> str:
     return digest(TVM_VERSION, sources.digest())
 
 
-def library_name(kernel: Kernel | Copy, decisions: Decisions) -> str:
-    fixed = kernel.fixed if isinstance(kernel, Kernel) else ()
+def _identity(kernel: Kernel | Copy, decisions: Decisions) -> str:
+    """Kernels of different ops or dtypes may come out the same, and then have the same one."""
+    layout = (
+        (kernel.pattern, kernel.length, kernel.spread, kernel.fixed)
+        if isinstance(kernel, Kernel)
+        else ()
+    )
     compiled = sorted(item for item in decisions.items() if item[0] not in _READ_AT_RUN_TIME)
-    identity = digest(compiler_digest(), _program_digest(kernel), fixed, compiled)
-    return f"{kernel.name}-{identity}.so"
+    return digest(compiler_digest(), _program_digest(kernel.program), layout, compiled)
 
 
-def _program_digest(kernel: Kernel | Copy) -> str:
+def library_name(kernel: Kernel | Copy, decisions: Decisions) -> str:
+    return f"{kernel.name}-{_identity(kernel, decisions)}.so"
+
+
+def kernel_symbol(kernel: Kernel | Copy, decisions: Decisions) -> str:
+    """Inside an exported library."""
+    return f"kernel_{_identity(kernel, decisions)}"
+
+
+def object_name(kernel: Kernel | Copy, decisions: Decisions) -> str:
+    return f"{kernel_symbol(kernel, decisions)}.o"
+
+
+@cache
+def _program_digest(program: Program) -> str:
     """The program's own digest covers its formulas, but not how it is called."""
-    program = kernel.program
     operands = [
         (name, role.name, dtype) for name, role, dtype in (*program.arrays, *program.scalars)
     ]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from ..cpu import LEVELS, Cpu, host
 from ..kernel import Decisions, Kernel, Task
-from ..schedules.space import defaults, fingerprint, permits
+from ..ops.stages import Stage
+from ..schedules.space import PATTERN_NAMES, SIZES, defaults, fingerprint, permits
 from . import records
-from .bundle import Bundle
-from .names import library_name
+from .bundle import Bundle, open_bundle, open_installed
 
 
 class Limits(NamedTuple):
@@ -39,8 +39,12 @@ class Choice(NamedTuple):
 
 
 class Settings:
-    def __init__(self, cpu: Cpu, bundle: Bundle | None = None) -> None:
+    def __init__(
+        self, cpu: Cpu, bundle: Bundle | None = None, installed: Bundle | None = None
+    ) -> None:
         self.cpu, self.bundle = cpu, bundle
+        self.installed: Settings | None = installed and Settings(installed.cpu, installed)
+        """Those of the kernels' wheel."""
         logs = (
             {"bundle": bundle.log}
             if bundle
@@ -57,18 +61,19 @@ class Settings:
         usable = (work for work in measured if isinstance(work, int) and 0 < work < 2**63)
         self.limits = Limits(thread_work=next(usable, Limits().thread_work))
 
-    def tuned_shapes(self, op: str, dtype: str) -> frozenset[tuple[int, ...]]:
-        """Of the calls that a workload's tune has records for."""
-        calls = (call.split() for _, call in self.winners if call)
-        shapes = (words[2].split("x") for words in calls if words[:2] == [op, dtype] and words[2:])
-        return frozenset(tuple(int(size) for size in shape if size.isdecimal()) for shape in shapes)
+    def tuned_calls(self, stage: Stage) -> list[str]:
+        """Those that a workload's tune has records for."""
+        calls = dict.fromkeys(call for _, call in self.winners if stage.part == "whole")
+        start = [stage.op.name, stage.dtype]
+        return [call for call in calls if call.split()[:2] == start and call.split()[2:]]
 
-    def has_tuned(self, call: str) -> bool:
-        return any(call == own for _, own in self.winners)
-
-    def offers(self, kernel: Kernel, decisions: Decisions) -> bool:
-        """A bundle's users may have no compiler, so with one, optional kernels are not built."""
-        return not self.bundle or library_name(kernel, decisions) in self.bundle.files
+    def user_has_tuned(self, stage: Stage, call: str) -> bool:
+        """Whether a record of the user's own decides for one of the stage's kernels."""
+        tasks = (Kernel(stage, pattern, size).task for pattern in PATTERN_NAMES for size in SIZES)
+        recorded = (
+            task for task in tasks if {(str(task), ""), (str(task), call)} & self.winners.keys()
+        )
+        return any(self.choice(task, call).source == "user" for task in recorded)
 
     def choice(self, task: Task, call: str = "") -> Choice:
         stale = False
@@ -100,8 +105,11 @@ on_change: list[Callable[[], None]] = []
 
 def current() -> Settings:
     if _current is None:
-        folder = os.environ.get("TVM_REDUCE_BUNDLE")
-        load(folder) if folder else use(Settings(target_cpu()))
+        if folder := os.environ.get("TVM_REDUCE_BUNDLE"):
+            load(folder)
+        else:
+            cpu = target_cpu()
+            use(Settings(cpu, installed=open_installed(None if cpu.is_host else cpu.name)))
     assert _current
     return _current
 
@@ -116,5 +124,5 @@ def use(settings: Settings | None) -> None:
 
 def load(bundle: str | os.PathLike[str]) -> None:
     """Take kernels from the bundle in this folder, which `tvm-reduce build --output` wrote."""
-    opened = Bundle.open(Path(bundle))
+    opened = open_bundle(Path(bundle))
     use(Settings(opened.cpu, opened))

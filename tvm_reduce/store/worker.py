@@ -12,7 +12,6 @@ import atexit
 import os
 import pickle
 import select
-import shutil
 import socket
 import subprocess
 import sys
@@ -126,14 +125,6 @@ atexit.register(_builder.stop)
 os.register_at_fork(after_in_child=_builder.disown)
 
 
-def require_compiler() -> None:
-    if not shutil.which("cc"):
-        raise RuntimeError(
-            "building a kernel needs a C compiler named cc on PATH: install gcc "
-            "(`apt install gcc` or `dnf install gcc`), or load a bundle that has this kernel"
-        )
-
-
 def _announce(kernel: Kernel | Copy) -> None:
     if sys.stderr and sys.stderr.isatty():
         print(f"tvm_reduce: building {kernel.name}, which later runs will reuse", file=sys.stderr)
@@ -142,8 +133,7 @@ def _announce(kernel: Kernel | Copy) -> None:
 def build(
     path: Path, kernel: Kernel | Copy, decisions: Decisions, cpu: Cpu, by: Worker | None = None
 ) -> None:
-    """Write the kernel's library to `path`. Whoever brings a worker shows the progress, too."""
-    require_compiler()
+    """Write the kernel's library or object. Whoever brings a worker shows the progress, too."""
     arguments = (path.name, kernel, tuple(decisions.items()), cpu)
     if_slow = None if by else partial(_announce, kernel)
     library = (by or _builder).call("store.compiling:build", *arguments, if_slow=if_slow)

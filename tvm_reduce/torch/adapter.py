@@ -81,7 +81,7 @@ def _run_pure(site: Site) -> Any:
         x = x.double()  # The backward kernels read x and its gradient in one dtype.
     tensors = tuple([_as_tensor(each) for each in parameters])
     own = Site(op, x, axis, option, None, op.checked(scalars), tensors, form)
-    return eager.record(own) if is_eager else operator.trace(own)
+    return eager.record(*own) if is_eager else operator.trace(own)
 
 
 def run(site: Site) -> Any:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..runtime.dispatch import Site, run
+from ..ops.declare import Op
+from ..runtime.dispatch import run
 from .derivatives import Forward
 
 
@@ -33,7 +34,10 @@ class _Eager(torch.autograd.Function):
 _apply_directly = super(torch.autograd.Function, _Eager).apply
 
 
-def record(site: Site) -> Any:
-    op, x, axis, option, _, scalars, parameters, form = site
+def record(
+    op: Op, x: Any, axis: Any, option: Any, _: None, scalars: Any, parameters: Any, form: Any
+) -> Any:
+    """`run`, for an op that saves what its gradient needs, on tensors."""
+    numbers = scalars and op.checked(scalars)
     apply = _Eager.apply if torch._C._are_functorch_transforms_active() else _apply_directly
-    return apply(Forward(op, form, axis, option, scalars, x.shape, x.dtype), x, *parameters)
+    return apply(Forward(op, form, axis, option, numbers, x.shape, x.dtype), x, *parameters)

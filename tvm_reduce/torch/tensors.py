@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from ..dtypes import NAMES
 from ..runtime import compiled
+from . import eager
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _madvise = ctypes.CDLL(None).madvise
@@ -60,6 +61,7 @@ def _allocate_large(*layout: Any) -> Tensor:
 FUNCTIONS = {
     "is_watched": is_watched,
     "records_gradients": torch.is_grad_enabled,
+    "record": eager.record,
     # What torch.compile's own code allocates with, in half the time of `torch.empty`.
     "allocate": _empty_strided_cpu,
     "allocate_large": _allocate_large,

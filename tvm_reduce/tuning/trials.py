@@ -14,6 +14,7 @@ from ..cpu import Cpu
 from ..dtypes import HALVES
 from ..kernel import Decisions, Task
 from ..ops.moments import var
+from ..ops.stages import Stage
 from ..runtime import compiled, threads
 from ..runtime.arrays import Array
 from ..runtime.dispatch import run
@@ -33,8 +34,8 @@ class _Trying(Settings):
         vars(self).update(vars(base))
         self.task, self.decisions = task, decisions
 
-    def tuned_shapes(self, op: str, dtype: str) -> frozenset[tuple[int, ...]]:
-        return frozenset()
+    def tuned_calls(self, stage: Stage) -> list[str]:
+        return []
 
     def choice(self, task: Task, call: str = "") -> Choice:
         if self.task in (task, None):

@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 from ..cpu import Cpu
 from ..kernel import Decisions, Task
 from ..store import folders, records, settings
+from ..store.libraries import require_compiler
 from ..store.records import Record
 from ..store.settings import Settings
-from ..store.worker import Worker, require_compiler
+from ..store.worker import Worker
 from .cases import Case, general_tasks, typical_cases
 from .contest import Contest
 

@@ -5,7 +5,6 @@ from typing import Any
 import cython
 import numpy as np
 from cython import NULL, address, bint, cast, cfunc, declare, exceptval, pointer
-from cython.cimports.cpython.mem import PyMem_RawFree, PyMem_RawMalloc
 from cython.cimports.libc.stdint import int64_t
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
     ALONG,
@@ -13,6 +12,7 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     MOST_ARRAYS,
     MOST_AXES,
     Call,
+    Entry,
     Plan,
 )
 
@@ -31,7 +31,15 @@ if not cython.compiled:
         routine_for,
         tuned_routine,
     )
-    from .reading import is_array, is_writable, read, read_axes, read_scalars, tensors
+    from .reading import (
+        is_array,
+        is_writable,
+        only_needs_gradient,
+        read,
+        read_axes,
+        read_scalars,
+        tensors,
+    )
     from .results import new_array, new_scalar, new_tensor
 
 ERRORS = {
@@ -120,20 +128,16 @@ def read_arguments(
 
 @cfunc
 @exceptval(-1)
-def launch_all(plan: pointer[Plan]) -> cython.int:
-    small = declare(cython.char[2048])
-    scratch: cython.p_char = small
-    if plan.scratch_bytes + 63 > 2048:
-        scratch = cast(cython.p_char, PyMem_RawMalloc(plan.scratch_bytes + 63))
-        if not scratch:
-            raise MemoryError(f"cannot allocate {plan.scratch_bytes} bytes of scratch space")
+def launch_all(plan: pointer[Plan], prebuilt: Routine | None) -> cython.int:
+    """Run the plan, or else have an exported library plan and run the call."""
+    entry: Entry = NULL if prebuilt is None else prebuilt.entry
+    tables = NULL if prebuilt is None else prebuilt.prebuilt
+    plan.call.is_allocated = True
     if plan.elements < 1 << 14:  # Taking the GIL back could take far longer than the call.
-        succeeded: bint = run_plan(plan, scratch)
+        succeeded: bint = entry(tables, plan.call) if entry else run_plan(plan)
     else:
         with cython.nogil:
-            succeeded = run_plan(plan, scratch)
-    if scratch != small:
-        PyMem_RawFree(scratch)
+            succeeded = entry(tables, plan.call) if entry else run_plan(plan)
     if not succeeded:
         raise error_of(plan.call)
     return 0
@@ -166,18 +170,18 @@ def new_result(
 
 
 @cfunc
-def compute(plan: pointer[Plan], as_tensor: bint, out: object) -> object:
+def compute(plan: pointer[Plan], prebuilt: Routine | None, as_tensor: bint, out: object) -> object:
     """The only result, or a tuple of them all. Those that replace an input do not count."""
     first, count, views = plan.signature.inputs, plan.signature.results, plan.call.views
     numbers = declare(int64_t[MOST_ARRAYS])
     result = new_result(plan, first, as_tensor, numbers) if out is None else out
     if count == 1 or plan.signature.operands[first + 1].replaces:
-        launch_all(plan)
+        launch_all(plan, prebuilt)
         return new_scalar(views + first) if result is None else result
     results = [result]
     for place in range(1, count):
         results.append(new_result(plan, first + place, as_tensor, numbers + place))
-    launch_all(plan)
+    launch_all(plan, prebuilt)
     for place in range(count):
         if results[place] is None:
             results[place] = new_scalar(views + first + place)
@@ -185,13 +189,22 @@ def compute(plan: pointer[Plan], as_tensor: bint, out: object) -> object:
 
 
 @cfunc
-def make_plan(plan: pointer[Plan], library: Library, routine: Routine) -> Routine:
-    """For a call that is bound. Returns the routine whose stages the plan uses."""
-    if routine.tuned_shapes:
-        routine = tuned_routine(library, routine, plan)
+def bind(plan: pointer[Plan], library: Library, routine: Routine) -> Routine:
+    """Returns the routine for just this call."""
+    plan.call.is_allocated = False
+    if not bind_call(plan, address(routine.signature)):
+        raise error_of(plan.call)
+    return tuned_routine(library, routine, plan) if routine.tuned_shapes else routine
+
+
+@cfunc
+@exceptval(-1)
+def make_plan(plan: pointer[Plan], routine: Routine) -> cython.int:
+    if not routine.has_stages:
+        routine.add_stages()
     if not plan_call(plan, routine.stages):
         raise error_of(plan.call)
-    return routine
+    return 0
 
 
 @cfunc
@@ -206,14 +219,14 @@ def execute(
     plan = declare(Plan)
     start_plan(address(plan), call, address(library.machine))
     try:
-        if not bind_call(address(plan), address(routine.signature)):
-            raise error_of(call)
-        routine = make_plan(address(plan), library, routine)
-        if plan.lacks_kernels:
-            load_kernels(library, routine, address(plan))
+        routine = bind(address(plan), library, routine)
+        runs_here: bint = not routine.prebuilt_comes_first
+        if runs_here:
+            make_plan(address(plan), routine)
+            runs_here = not plan.lacks_kernels or load_kernels(library, routine, address(plan))
         if call.given:
             announce_writes(address(plan), out, parameters)
-        return compute(address(plan), as_tensor, out)
+        return compute(address(plan), None if runs_here else routine, as_tensor, out)
     finally:
         free_plan(address(plan))
 
@@ -233,6 +246,8 @@ def run(
     routine = (
         None if is_diverted else read_call(address(call), library, op, x, out, parameters, False)
     )
+    if routine is None and out is None and not op.updates and only_needs_gradient(x, parameters):
+        return tensors.record(op.saving or op, x, axis, option, out, scalars, parameters, form)
     if routine is None:
         return run_unusual(op, x, axis, option, out, scalars, parameters, form)
     read_arguments(address(call), routine, op, axis, option, scalars, form)

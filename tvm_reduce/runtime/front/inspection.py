@@ -19,11 +19,11 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
 )
 
 if not cython.compiled:
-    from ..planner.calls import bind_axes, bind_call
+    from ..planner.calls import bind_axes
     from ..planner.forms import map_role
     from ..planner.memory import free_plan, start_plan
     from ..planner.numbers import bit
-    from .entries import error_of, make_plan, read_plain
+    from .entries import bind, error_of, make_plan, read_plain
     from .library import current_library, geometry_of, layout_of_call
     from .reading import read_axes
     from .results import tuple_of
@@ -51,10 +51,11 @@ def plan_of(site: Any, into_out: bool) -> dict[str, Any]:
     routine = read_plain(address(call), library, site)
     start_plan(address(plan), address(call), address(library.machine))
     try:
-        if not bind_call(address(plan), address(routine.signature)):
-            raise error_of(address(call))
-        call.given |= bit(routine.signature.inputs) if into_out else 0
-        routine, x = make_plan(address(plan), library, routine), call.views[0]
+        if into_out:
+            bind(address(plan), library, routine)  # This lays the result out.
+            call.given |= bit(routine.signature.inputs)
+        routine, x = bind(address(plan), library, routine), call.views[0]
+        make_plan(address(plan), routine)
         return {
             "description": routine.description,
             "layout": layout_of_call(address(plan)),

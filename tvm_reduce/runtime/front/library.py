@@ -3,20 +3,21 @@
 from typing import Any
 
 import cython
-from cython import cast, cfunc, declare, exceptval, pointer
+from cython import bint, cast, cfunc, declare, exceptval, pointer
 from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
+from cython.cimports.cpython.mem import PyMem_RawFree, PyMem_RawMalloc
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
     DTYPES,
     GEOMETRY_FIELDS,
     MOST_STAGES,
     RANK,
-    Launcher,
+    UNAVAILABLE,
+    Entry,
     Machine,
     Plan,
     Signature,
     Stage,
     Step,
-    Wanter,
 )
 
 if not cython.compiled:
@@ -33,14 +34,28 @@ class Routine:
     description: Any
     tuned_shapes: frozenset[tuple[int, ...]]
     fixed_kernels: dict[tuple[int, int, bytes], int]
+    has_stages: bint
+    entry: Entry  # of an exported library that has this routine, or none
+    prebuilt: cython.p_void
+    prebuilt_comes_first: bint
 
-    def __init__(self, description: Any) -> None:
-        self.description, self.tuned_shapes = description, description.tuned_shapes
+    def __init__(self, description: Any, tuned_shapes: frozenset[tuple[int, ...]]) -> None:
+        self.description, self.tuned_shapes = description, tuned_shapes
         self.signature, self.fixed_kernels = description.signature, {}
-        if len(description.stages) > MOST_STAGES:
-            raise ValueError(f"{description} has too many stages")
-        for number, fields in enumerate(description.stage_fields):
-            self.stages[cast(cython.int, number)] = fields
+        if prebuilt := description.prebuilt:
+            self.entry = cast(Entry, cast(cython.size_t, prebuilt.entry))
+            self.prebuilt = cast(cython.p_void, cast(cython.size_t, prebuilt.address))
+            self.prebuilt_comes_first = prebuilt.comes_first
+
+    def add_stages(self) -> None:
+        """Only when a call is planned here, as tracing them takes milliseconds."""
+        stage_fields = self.description.stage_fields
+        if len(stage_fields) > MOST_STAGES:
+            raise ValueError(f"{self.description.stage} has too many stages")
+        if not self.has_stages:  # Another thread may have added them, and be running them.
+            for number in range(len(stage_fields)):
+                self.stages[number] = stage_fields[number]
+            self.has_stages = True
 
 
 @cython.final
@@ -56,6 +71,8 @@ class Library:
     def __init__(self, loader: Any) -> None:
         self.loader, self.routines, self.others = loader, {}, {}
         self.machine.limits = loader.settings.limits._asdict()
+        self.machine.allocate = cast(cython.size_t, PyMem_RawMalloc)  # So that tracemalloc sees it.
+        self.machine.release = cast(cython.size_t, PyMem_RawFree)
 
 
 library_in_use = declare(Library, None)
@@ -87,7 +104,7 @@ def routine_for(library: Library, op: object, dtype: cython.int) -> Routine:
     if by_dtype is None:
         by_dtype = library.routines[op] = [None] * DTYPES
     if by_dtype[dtype] is None:
-        by_dtype[dtype] = Routine(library.loader.describe(op, dtype))
+        by_dtype[dtype] = Routine(*library.loader.describe(op, dtype))
     return cast(Routine, by_dtype[dtype])
 
 
@@ -95,7 +112,7 @@ def routine_for(library: Library, op: object, dtype: cython.int) -> Routine:
 def other_routine(library: Library, stage: object, call: object) -> Routine:
     """One that starts from any stage, or has the decisions that were tuned for one call."""
     if (stage, call) not in library.others:
-        library.others[stage, call] = Routine(library.loader.describe_stage(stage, call))
+        library.others[stage, call] = Routine(*library.loader.describe_stage(stage, call))
     return library.others[stage, call]
 
 
@@ -154,13 +171,14 @@ def load_kernel(library: Library, routine: Routine, step: pointer[Step]) -> cyth
 @cfunc
 @exceptval(-1)
 def load_kernels(library: Library, routine: Routine, plan: pointer[Plan]) -> cython.int:
+    """Returns whether it could. If not, the routine's exported library can take the call."""
     if not library.machine.launch:
-        want_threads, launch = library.loader.launcher()
-        library.machine.want_threads = cast(Wanter, cast(cython.size_t, want_threads))
-        library.machine.launch = cast(Launcher, cast(cython.size_t, launch))
+        library.machine.want_threads, library.machine.launch = library.loader.launcher()
     step = plan.launches
     while step:
-        if not step.kernel:
+        if not step.kernel or (step.kernel == UNAVAILABLE and not routine.prebuilt):
             step.kernel = load_kernel(library, routine, step)
+        if step.kernel == UNAVAILABLE:
+            return False
         step = step.next_launch
-    return 0
+    return True

@@ -48,6 +48,7 @@ class Tensors:
     allocate_large: Any
     dtypes: list[Any]
     before_writing: Any
+    record: Any  # takes the arguments of `run`, for plain tensors that need a gradient
 
     def __init__(self, types: tuple[Any, ...], dtypes: list[Any], **functions: Any) -> None:
         table = getattr(types[0], "__dlpack_c_exchange_api__")  # noqa: B009  (Cython mangles it)
@@ -58,7 +59,7 @@ class Tensors:
             functions["records_gradients"],
         )
         self.allocate, self.allocate_large = functions["allocate"], functions["allocate_large"]
-        self.before_writing = functions["before_writing"]
+        self.before_writing, self.record = functions["before_writing"], functions["record"]
 
 
 tensors = declare(Tensors, None)
@@ -143,6 +144,20 @@ def read(value: object, view: pointer[View], is_plain: bint) -> cython.int:
         view.dtype, view.data = NO_DATA, NULL
         return True
     return read_tensor(value, view, is_plain)
+
+
+@cfunc
+@exceptval(-1)
+def only_needs_gradient(x: Any, parameters: tuple[Any, ...]) -> cython.int:
+    """Whether these are ordinary tensors in an eager call, and one of them needs a gradient."""
+    if tensors is None or type(x) not in tensors.types or not tensors.records_gradients():
+        return False
+    is_needed: bint = x.requires_grad
+    for each in parameters:
+        if each is not None and type(each) not in tensors.types:
+            return False
+        is_needed = is_needed or (each is not None and each.requires_grad)
+    return is_needed and bool(x.is_floating_point()) and not tensors.is_watched()
 
 
 @cfunc

@@ -200,7 +200,8 @@ def bind_result(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping
     if operand.replaces:
         call.views[array] = call.views[operand.replaces]
         call.given |= bit(array)
-    if not has(call.given, array):
+    is_terms: bint = array == plan.signature.inputs + plan.signature.results
+    if is_terms or not (call.is_allocated or has(call.given, array)):
         lay_out(plan, call.views + array, operand.dtype, mapping)
     elif call.views[array].dtype == NO_DATA:
         attach_broadcast(plan.box, array, Array(array, NO_DATA, 0))

@@ -92,7 +92,7 @@ def suits_short_rows(frame: pointer[Frame], along_rows: bint) -> bint:
     if not has(stage.short_lengths, length) or any_steps(frame.kept, stage.parameters):
         return False
     if frame.length_at < 0:  # Rows of one element.
-        return stage.sweeps and not stage.parameters
+        return True
     return along_rows and continues(frame.kept, frame.length, stage.elements)
 
 
@@ -115,7 +115,8 @@ def pattern_for(frame: pointer[Frame]) -> cython.int:
     if is_medium and has(stage.patterns, MEDIUM_ROWS):
         return MEDIUM_ROWS
     long_row = 2048  # From this length on, one row alone keeps the vector units busy.
-    return ROWS if 2 * outputs >= MOST_ROWS and length < long_row else LONG_ROWS
+    are_many: bint = 2 * outputs >= MOST_ROWS and has(stage.patterns, ROWS)
+    return ROWS if are_many and length < long_row else LONG_ROWS
 
 
 @cfunc

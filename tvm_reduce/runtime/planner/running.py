@@ -16,13 +16,18 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     ORIGIN_FIELD,
     RANK,
     REAL_ARGUMENT,
+    SMALL_SCRATCH_BYTES,
+    Allocator,
     Argument,
     Cursor,
     Kernel,
+    Launcher,
     Plan,
+    Releaser,
     SharedLoop,
     Step,
     Team,
+    Wanter,
 )
 
 if not cython.compiled:
@@ -72,7 +77,7 @@ def run_launch(cursor: pointer[Cursor], step: pointer[Step]) -> bint:
         pass_scalars(cursor.plan, step, arguments + count)
         count += step.stage.scalars
     if step.threads > 1:
-        cursor.plan.machine.want_threads(step.threads)
+        cast(Wanter, cursor.plan.machine.want_threads)(step.threads)
     result.kind = NONE_ARGUMENT
     return cast(Kernel, step.kernel)(NULL, arguments, count, address(result)) == 0
 
@@ -121,8 +126,8 @@ def run_loop(cursor: pointer[Cursor], loop: pointer[Step]) -> bint:
     if loop.threads == 1:
         return run_turns(cursor, loop, 0, loop.turns)
     shared = SharedLoop(loop, cursor)
-    cursor.plan.machine.want_threads(loop.threads)
-    return cursor.plan.machine.launch(run_share, address(shared), 0) == 0
+    cast(Wanter, cursor.plan.machine.want_threads)(loop.threads)
+    return cast(Launcher, cursor.plan.machine.launch)(run_share, address(shared), 0) == 0
 
 
 @cfunc
@@ -158,8 +163,8 @@ def run_steps(cursor: pointer[Cursor], step: pointer[Step]) -> bint:
 
 @cfunc
 @nogil
-def run_plan(plan: pointer[Plan], scratch: cython.p_char) -> bint:
-    """`scratch` has 63 bytes more than the plan asks for. On false, the call has the error."""
+def run_with(plan: pointer[Plan], scratch: cython.p_char) -> bint:
+    """`scratch` has 63 bytes more than the plan asks for."""
     bases, call = declare(cython.p_char[MOST_SLOTS]), plan.call
     for slot in range(plan.box.count):
         bases[slot] = call.views[slot].data
@@ -173,3 +178,20 @@ def run_plan(plan: pointer[Plan], scratch: cython.p_char) -> bint:
         say(call, "a kernel refused its arguments")
         call.error = "RuntimeError"
     return False
+
+
+@cfunc
+@nogil
+def run_plan(plan: pointer[Plan]) -> bint:
+    """On false, the call has the error."""
+    small = declare(cython.char[SMALL_SCRATCH_BYTES])
+    if plan.scratch_bytes + 63 <= SMALL_SCRATCH_BYTES:
+        return run_with(plan, small)
+    scratch = cast(Allocator, plan.machine.allocate)(plan.scratch_bytes + 63)
+    if not scratch:
+        say(plan.call, "there is no memory for scratch space")
+        plan.call.error = "MemoryError"
+        return False
+    succeeded: bint = run_with(plan, cast(cython.p_char, scratch))
+    cast(Releaser, plan.machine.release)(scratch)
+    return succeeded

@@ -15,6 +15,7 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     SHORT_ROWS,
     SWAPPED,
     UINT8,
+    UNAVAILABLE,
     Array,
     Axis,
     Box,
@@ -49,7 +50,7 @@ def add_launch(
     step = add_step(plan, LAUNCH, box)
     step.kernel, step.stage, step.fixed, step.next_launch = kernel, NULL, False, NULL
     plan.end_of_launches[0], plan.end_of_launches = step, address(step.next_launch)
-    plan.lacks_kernels |= not kernel
+    plan.lacks_kernels |= kernel <= UNAVAILABLE
     step.geometry = geometry = take_numbers(plan, GEOMETRY_FIELDS + RANK * (box.count + 1))
     geometry[RANK + 1], geometry[RANK + 2], geometry[ORIGIN_FIELD] = plan.size, 0, box.origin
     for array in range(box.count):

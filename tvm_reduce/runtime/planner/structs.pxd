@@ -12,7 +12,10 @@ cdef enum:
     MOST_SLOTS = 512  # arrays of the call and in scratch space, at one time
     NAME_BYTES = 32
     MESSAGE_BYTES = 400
-    ARENA_BYTES = 4096
+    ARENA_WORDS = 512
+    ARENA_BYTES = 8 * ARENA_WORDS
+    SMALL_SCRATCH_BYTES = 2048  # are taken from the stack
+    UNAVAILABLE = 1  # in the place of a kernel that could not be built
 
     # These follow kernel.py and schedules/space.py.
     OUTER_AXES = 3
@@ -91,6 +94,8 @@ ctypedef int (*Kernel)(void*, Argument*, int32_t, Argument*) noexcept nogil
 ctypedef int (*Body)(int, Team*, void*) noexcept nogil
 ctypedef int (*Launcher)(Body, void*, int) noexcept nogil
 ctypedef void (*Wanter)(int64_t) noexcept nogil
+ctypedef void* (*Allocator)(size_t) noexcept nogil
+ctypedef void (*Releaser)(void*) noexcept nogil
 
 
 # What is derived from an op's declaration. It holds no pointer but to kernels.
@@ -139,6 +144,7 @@ cdef struct Signature:
     Operand operands[MOST_ARRAYS]
     int form  # unless the call says otherwise
     int scalars
+    uint32_t integer_scalars
     double lowest[MOST_SCALARS]
     bint across  # whether outputs and parameters change places
     bint totals  # whether the outputs are reduced again, to one number
@@ -166,11 +172,12 @@ cdef struct Limits:
 cdef struct Machine:
     Limits limits
     size_t copies[2 * DTYPES][DTYPES]  # kernels, from a dtype in either byte order
-    Wanter want_threads
-    Launcher launch
+    size_t want_threads, launch  # the launcher's functions
+    size_t allocate, release  # for scratch space
 
 
-# One call.
+# One call. Later releases pass these two structs to the libraries of bundle format 2, so they, the
+# dtype codes and the order of each op's arrays and scalars may change only with that format.
 
 cdef struct View:
     char* data
@@ -184,6 +191,7 @@ cdef struct Call:
     View views[MOST_ARRAYS]  # inputs, then results
     double scalars[MOST_SCALARS]
     uint32_t given  # the results that the caller has brought
+    bint is_allocated  # whether the other results have their arrays, too
     int form
     int axis_count  # -1 for all
     bint axis_is_tuple
@@ -193,6 +201,8 @@ cdef struct Call:
     int64_t* corner
     const char* error  # the name of a Python exception
     char message[MESSAGE_BYTES]
+
+ctypedef int (*Entry)(void*, Call*) noexcept nogil
 
 cdef struct Mapping:
     # How an array that the user sees lies on the axes of the call.
@@ -298,7 +308,7 @@ cdef struct Plan:
     void** chunks
     jmp_buf escape
     double constants[MOST_ARRAYS]
-    int64_t arena[ARENA_BYTES / 8]
+    int64_t arena[ARENA_WORDS]
 
 cdef struct Cursor:
     # Where a running plan is.
