@@ -15,6 +15,7 @@ import pytest
 import torch
 from commands import CALL
 from machine import planning_for
+from table import FLOATS
 
 import tvm_reduce as tr
 from tvm_reduce import kernel
@@ -216,26 +217,46 @@ def test_the_planner_and_the_schedules_share_their_constants():
         assert ", ".join(names).upper() in text
 
 
-@pytest.mark.parametrize("name", ["var", "argmax", "softmax", "layer_norm", "mean_of_losses"])
-def test_plans_for_huge_views_keep_the_memory_promise(name):
-    """Nothing runs, so the arrays can have terabytes."""
+def random_layout(rng):
+    """A shape of up to a terabyte, some of whose axes are short, and dense or other strides."""
+    ndim = int(rng.integers(1, 6))
+    shape = (2 ** (rng.dirichlet([0.6] * ndim) * rng.uniform(10, 38))).astype(int).tolist()
+    shape[0] = int(rng.choice([shape[0], 2, 3, 7]))
+    if rng.random() < 0.5:
+        return shape, np.cumprod([1, *shape[:-1]]).tolist()
+    padded = [size * rng.choice([1, 1, 2]) + rng.integers(2) for size in shape]
+    strides = np.cumprod([rng.choice([1, 1, 3]), *padded[:-1]]) * rng.choice([1, 1, 1, -1], ndim)
+    return shape, strides.tolist()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "var",
+        "argmax",
+        "softmax",
+        "layer_norm",
+        "mean_of_losses",
+        "batch_norm",
+        "batch_norm_backward",
+    ],
+)
+def test_plans_for_huge_arrays_keep_the_memory_promise(name):
+    """Nothing runs, so the arrays need no memory."""
     rng, op = np.random.default_rng(0), OPS[name]
-    for _ in range(300):
-        ndim, dtype = int(rng.integers(1, 6)), str(rng.choice(["float16", "float32", "float64"]))
-        shape = (2 ** (rng.dirichlet([0.6] * ndim) * rng.uniform(10, 40))).astype(int).tolist()
-        padded = [size * rng.choice([1, 1, 2]) + rng.integers(2) for size in shape]
-        strides = np.cumprod([rng.choice([1, 1, 3]), *padded[:-1]]) * rng.choice(
-            [1, 1, 1, -1], ndim
-        )
-        axes = tuple(np.flatnonzero(rng.random(ndim) < 0.5).tolist()) or (0,)
-        axis = axes[0] if op.totals else axes
-        x, shapes = (
-            phantom(shape, strides.tolist(), dtype),
-            bind(op, None, shape, axis, False).shapes,
-        )
-        small = [op.arguments[each] for each in op.arrays[1:]]
-        operands = tuple(phantom(shapes[each.role], None, "int16") for each in small)
-        with planning_for(cores=int(rng.choice([1, 2, 16, 256]))):
-            plan = plan_of(Site(op, x, axis, False, None, (0,) * len(op.scalars), operands))
-        assert plan.scratch_bytes <= x.nbytes / 100 + 2**20, (shape, strides, axis)
-        assert len(plan.launches) < 2000
+    for cores in (1, 2, 16, 256):
+        with planning_for(cores):
+            for _ in range(1000):
+                (shape, strides), dtype = random_layout(rng), str(rng.choice(FLOATS))
+                axes = tuple(np.flatnonzero(rng.random(len(shape)) < 0.5).tolist()) or (0,)
+                axis = axes if op.form is Form.ALONG else axes[0]
+                x, shapes = (
+                    phantom(shape, strides, dtype),
+                    bind(op, None, shape, axis, False).shapes,
+                )
+                roles = [op.arguments[each].role for each in op.arrays[1:]]
+                operands = tuple(phantom(shapes[role], None, "int16") for role in roles)
+                plan = plan_of(Site(op, x, axis, False, None, (0,) * len(op.scalars), operands))
+                allowed = x.nbytes / 100 + 2**20  # A failure must not try to print x.
+                assert plan.scratch_bytes <= allowed, (shape, strides, axis, dtype)
+                assert len(plan.launches) < 2000

@@ -4,7 +4,7 @@ Cuts depend on shapes and on the machine, never on the thread count, so neither 
 """
 
 import cython
-from cython import bint, cfunc, nogil, pointer
+from cython import bint, cast, cfunc, nogil, pointer
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.libc.stdlib import llabs
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
@@ -69,6 +69,17 @@ def is_split_by_parameters(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
 
 @cfunc
 @nogil
+def most_repeats(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
+    """How many copies of the per-output inputs there is room for."""
+    stage, size = frame.stage, cast(int64_t, 0)
+    for array in range(stage.inputs):
+        if has(stage.outputs, array):
+            size += extent(frame.box, kept_axes(frame.box)) * itemsize_of(stage.dtypes[array])
+    return room(plan) // size if size else INT64_MAX
+
+
+@cfunc
+@nogil
 def fold_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     """How many narrow rows to take as one."""
     stage, columns, lanes = frame.stage, frame.kept.size, frame.stage.lanes
@@ -84,7 +95,7 @@ def fold_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     fold = lanes // gcd(lanes, columns)
     while fold * columns <= (128 if stage.sweeps else 512):
         fold *= 2
-    fold = min(fold, TILE_CAPACITY // columns)
+    fold = max(1, min(fold, TILE_CAPACITY // columns, most_repeats(plan, frame)))
     return fold if frame.length.size >= 8 * fold else 1
 
 

@@ -43,6 +43,7 @@ if not cython.compiled:
         cut_into_pieces,
         has_short_planes,
         is_split_by_parameters,
+        most_repeats,
         outermost,
     )
     from .frames import awkward_arrays, axes_of_copy, fit, threads_for
@@ -57,10 +58,10 @@ def tidy(plan: pointer[Plan], stage: pointer[Stage], box: Box) -> Box:
     """In the order of memory, on as few axes as the arrays allow."""
     box = forwards(plan, box, stage.elements, stage.lead)
     # A full-size result sets the order if x is broadcast, which leaves it open.
-    is_broadcast: bint = stage.maps and varying_axes(box, stage.inputs) & ~varying_axes(
-        box, stage.lead
+    only_in_result = (
+        varying_axes(box, stage.inputs) & ~varying_axes(box, stage.lead) if stage.maps else 0
     )
-    return simplified(plan, box, stage.inputs if is_broadcast else stage.lead, stage.indexed)
+    return simplified(plan, box, stage.inputs if only_in_result else stage.lead, stage.indexed)
 
 
 @cfunc
@@ -244,7 +245,7 @@ def plan_as_wider_columns(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
     else:
         if not (stage.outputs and has_short_planes(frame)):
             return False
-        if 4 * stage.inputs * extent(box, kept_axes(box) | bit(inner)) > room(plan):
+        if most_repeats(plan, frame) < frame.length.size:
             return False
         box = repeated(plan, stage, with_kept(plan, box, bit(inner)), stage.outputs, inner)
     plan_stage(plan, stage, box, True)
