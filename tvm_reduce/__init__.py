@@ -9,8 +9,7 @@ from .api.moments import Moments as Moments
 from .api.recording import record as record
 from .ops.declare import FUNCTIONS
 from .runtime import adapters
-from .runtime.threads import get_num_threads as get_num_threads
-from .runtime.threads import set_num_threads as set_num_threads
+from .runtime.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
 from .store.settings import load as load
 
 __version__ = "0.2.0"

@@ -2,9 +2,15 @@
 
 from typing import Any
 
-from ..ops import layers
-from ..ops import softmax as softmaxes
 from ..ops.declare import Form, choose, exact_choices
+from ..ops.layers import (
+    affine_channel as AFFINE_CHANNEL,
+    batch_norm as BATCH_NORM,
+    batch_norm_training as BATCH_NORM_TRAINING,
+    layer_norm as LAYER_NORM,
+    rms_norm as RMS_NORM,
+)
+from ..ops.softmax import log_softmax as LOG_SOFTMAX, softmax as SOFTMAX
 from ..runtime.dispatch import run
 from .types import Axis, gives_same_kind
 
@@ -15,13 +21,13 @@ _GROUPS = Form.GROUPS  # Looking up a member takes a tenth of a small call.
 @gives_same_kind
 def log_softmax(x: Any, axis: Axis = -1, *, out: Any = None) -> Any:
     """`(x - max) - log(sum(exp(x - max)))`. Logits of -inf are masks."""
-    return run(softmaxes.log_softmax, x, axis, False, out)
+    return run(LOG_SOFTMAX, x, axis, False, out)
 
 
 @gives_same_kind
 def softmax(x: Any, axis: Axis = -1, *, out: Any = None) -> Any:
     """`exp(x - max) / sum(exp(x - max))`. Logits of -inf are masks."""
-    return run(softmaxes.softmax, x, axis, False, out)
+    return run(SOFTMAX, x, axis, False, out)
 
 
 @gives_same_kind
@@ -36,7 +42,7 @@ def normalize(
 @gives_same_kind
 def affine_channel(x: Any, scale: Any, bias: Any, *, channel_axis: int = 1, out: Any = None) -> Any:
     """`x * scale[c] + bias[c]`, rounded once. Pass `out=x` to work in place."""
-    return run(layers.affine_channel, x, channel_axis, False, out, (), (scale, bias))
+    return run(AFFINE_CHANNEL, x, channel_axis, False, out, (), (scale, bias))
 
 
 @gives_same_kind
@@ -50,7 +56,7 @@ def layer_norm(
     out: Any = None,
 ) -> Any:
     """`(x - mean) / sqrt(var + eps) * weight + bias`. The parameters have the shape of `axis`."""
-    return run(layers.layer_norm, x, axis, False, out, (eps,), (weight, bias))
+    return run(LAYER_NORM, x, axis, False, out, (eps,), (weight, bias))
 
 
 @gives_same_kind
@@ -58,7 +64,7 @@ def rms_norm(
     x: Any, weight: Any = None, *, axis: Axis = -1, eps: float = 1e-5, out: Any = None
 ) -> Any:
     """`x / sqrt(mean(x**2) + eps) * weight`."""
-    return run(layers.rms_norm, x, axis, False, out, (eps,), (weight,))
+    return run(RMS_NORM, x, axis, False, out, (eps,), (weight,))
 
 
 @gives_same_kind
@@ -73,7 +79,7 @@ def group_norm(
     out: Any = None,
 ) -> Any:
     """`layer_norm` over each sample's groups of channels, with one weight and bias per channel."""
-    return run(layers.layer_norm, x, channel_axis, num_groups, out, (eps,), (weight, bias), _GROUPS)
+    return run(LAYER_NORM, x, channel_axis, num_groups, out, (eps,), (weight, bias), _GROUPS)
 
 
 @gives_same_kind
@@ -100,5 +106,5 @@ def batch_norm(
         raise ValueError("running_mean and running_var are both needed, or in training neither")
     if training:
         scalars = (momentum, eps)
-        return run(layers.batch_norm_training, x, channel_axis, False, out, scalars, parameters)
-    return run(layers.batch_norm, x, channel_axis, False, out, (eps,), parameters)
+        return run(BATCH_NORM_TRAINING, x, channel_axis, False, out, scalars, parameters)
+    return run(BATCH_NORM, x, channel_axis, False, out, (eps,), parameters)

@@ -2,9 +2,26 @@
 
 from typing import Any
 
-from ..ops import extremes, moments, sums
-from ..ops import softmax as softmaxes
 from ..ops.declare import choose, exact_choices
+from ..ops.extremes import (
+    argmax as ARGMAX,
+    argmin as ARGMIN,
+    max_ as MAX,
+    min_ as MIN,
+    minmax as MINMAX,
+    nanmax as NANMAX,
+    nanmin as NANMIN,
+)
+from ..ops.moments import (
+    batch_norm_stats as BATCH_NORM_STATS,
+    mean_var as MEAN_VAR,
+    nanstd as NANSTD,
+    nanvar as NANVAR,
+    std as STD,
+    var as VAR,
+)
+from ..ops.softmax import logsumexp as LOGSUMEXP
+from ..ops.sums import mean as MEAN, nanmean as NANMEAN, nansum as NANSUM, prod as PROD, sum_ as SUM
 from ..runtime.dispatch import run
 from .types import (
     Axis,
@@ -48,7 +65,7 @@ def var(
 ) -> Any:
     """The variance, `sum((x - mean)**2) / (n - correction)`. `ddof` is another name for that."""
     scalars = (correction if ddof is None else _either(correction, ddof),)
-    return run(moments.var, x, axis, keepdims, out, scalars)
+    return run(VAR, x, axis, keepdims, out, scalars)
 
 
 @gives_same_kind
@@ -63,7 +80,7 @@ def std(
 ) -> Any:
     """The square root of `var`."""
     scalars = (correction if ddof is None else _either(correction, ddof),)
-    return run(moments.std, x, axis, keepdims, out, scalars)
+    return run(STD, x, axis, keepdims, out, scalars)
 
 
 @gives_same_kind
@@ -78,7 +95,7 @@ def nanvar(
 ) -> Any:
     """`var` of the elements that are not NaN."""
     scalars = (correction if ddof is None else _either(correction, ddof),)
-    return run(moments.nanvar, x, axis, keepdims, out, scalars)
+    return run(NANVAR, x, axis, keepdims, out, scalars)
 
 
 @gives_same_kind
@@ -93,85 +110,85 @@ def nanstd(
 ) -> Any:
     """`std` of the elements that are not NaN."""
     scalars = (correction if ddof is None else _either(correction, ddof),)
-    return run(moments.nanstd, x, axis, keepdims, out, scalars)
+    return run(NANSTD, x, axis, keepdims, out, scalars)
 
 
 @gives_same_kind
 def sum(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The sum. Integers and bool add up exactly, in 64 bits."""
-    return run(sums.sum_, x, axis, keepdims, out)
+    return run(SUM, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def prod(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The product, accumulated in float64 or 64-bit integers."""
-    return run(sums.prod, x, axis, keepdims, out)
+    return run(PROD, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def mean(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The arithmetic mean; NaN over no elements."""
-    return run(sums.mean, x, axis, keepdims, out)
+    return run(MEAN, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def max(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The largest element; NaN if any is NaN."""
-    return run(extremes.max_, x, axis, keepdims, out)
+    return run(MAX, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def min(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The smallest element; NaN if any is NaN."""
-    return run(extremes.min_, x, axis, keepdims, out)
+    return run(MIN, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def argmax(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The flat index, within `axis`, of the first NaN or else the first maximum."""
-    return run(extremes.argmax, x, axis, keepdims, out)
+    return run(ARGMAX, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def argmin(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The flat index, within `axis`, of the first NaN or else the first minimum."""
-    return run(extremes.argmin, x, axis, keepdims, out)
+    return run(ARGMIN, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def logsumexp(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """`log(sum(exp(x)))`, without overflow and without losing tiny terms."""
-    return run(softmaxes.logsumexp, x, axis, keepdims, out)
+    return run(LOGSUMEXP, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def nansum(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The sum of the elements that are not NaN."""
-    return run(sums.nansum, x, axis, keepdims, out)
+    return run(NANSUM, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def nanmean(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The mean of the elements that are not NaN; NaN if there are none."""
-    return run(sums.nanmean, x, axis, keepdims, out)
+    return run(NANMEAN, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def nanmax(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The largest element that is not NaN; NaN if there is none."""
-    return run(extremes.nanmax, x, axis, keepdims, out)
+    return run(NANMAX, x, axis, keepdims, out)
 
 
 @gives_same_kind
 def nanmin(x: Any, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> Any:
     """The smallest element that is not NaN; NaN if there is none."""
-    return run(extremes.nanmin, x, axis, keepdims, out)
+    return run(NANMIN, x, axis, keepdims, out)
 
 
 @gives_min_max
 def minmax(x: Any, axis: Axis = None, *, keepdims: bool = False) -> MinMax[Any]:
     """`min` and `max` in one trip through memory."""
-    return _named(MinMax, run(extremes.minmax, x, axis, keepdims))
+    return _named(MinMax, run(MINMAX, x, axis, keepdims))
 
 
 @gives_mean_var
@@ -185,10 +202,10 @@ def mean_var(
 ) -> MeanVar[Any]:
     """`mean` and `var` in one trip through memory."""
     scalars = (correction if ddof is None else _either(correction, ddof),)
-    return _named(MeanVar, run(moments.mean_var, x, axis, keepdims, None, scalars))
+    return _named(MeanVar, run(MEAN_VAR, x, axis, keepdims, None, scalars))
 
 
 @gives_statistics
 def batch_norm_stats(x: Any, *, channel_axis: int = 1) -> BatchNormStats[Any]:
     """Each channel's mean and `sum((x - mean)**2)`; float32 for half input."""
-    return _named(BatchNormStats, run(moments.batch_norm_stats, x, channel_axis))
+    return _named(BatchNormStats, run(BATCH_NORM_STATS, x, channel_axis))

@@ -1,15 +1,15 @@
-from .front.entries import connect as connect
-from .front.entries import divert as divert
-from .front.entries import run as run
-from .front.entries import run_plain as run_plain
-from .front.entries import run_stage as run_stage
-from .front.inspection import line_up as line_up
-from .front.inspection import plan_of as plan_of
-from .front.library import Library as Library
-from .front.library import load_with as load_with
-from .front.library import use as use
-from .front.packing import packed_contents as packed_contents
-from .front.packing import packed_function as packed_function
-from .front.packing import packed_routine as packed_routine
-from .front.reading import Tensors as Tensors
-from .front.reading import read_tensors_with as read_tensors_with
+from .front.entries import (
+    connect as connect,
+    divert as divert,
+    run as run,
+    run_plain as run_plain,
+    run_stage as run_stage,
+)
+from .front.inspection import line_up as line_up, plan_of as plan_of
+from .front.library import Library as Library, load_with as load_with, use as use
+from .front.packing import (
+    packed_contents as packed_contents,
+    packed_function as packed_function,
+    packed_routine as packed_routine,
+)
+from .front.reading import Tensors as Tensors, read_tensors_with as read_tensors_with
