@@ -97,12 +97,12 @@ print(library.argmin(x), library.sum(x))
 """
 
 
-def process_seconds(*scripts: str, **options: Any) -> list[float]:
+def process_seconds(*scripts: str, python: str = sys.executable, **options: Any) -> list[float]:
     """The median wall time of each script in a new process, taken in turns."""
 
     def seconds(script: str) -> float:
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, **options)
+        subprocess.run([python, "-c", script], check=True, capture_output=True, **options)
         return time.perf_counter() - start
 
     rounds = [[seconds(script) for script in scripts] for _ in range(12)]
