@@ -1,5 +1,7 @@
 """Compiles the call path and the thread launcher. All else is in pyproject.toml."""
 
+from pathlib import Path
+
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
@@ -9,8 +11,9 @@ call_path = Extension(
     ["tvm_reduce/runtime/compiled.pyx"],
     include_dirs=[numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-    # The planner's loops have two or three turns, which vectors only slow down.
-    extra_compile_args=["-O3", "-fno-tree-vectorize", "-finline-limit=3000", "-fno-plt"],
+    # The planner's loops have two or three turns, which vectors only slow down. Its small structs
+    # should stay in registers, which takes much inlining.
+    extra_compile_args=Path("tvm_reduce/runtime/planner/flags.txt").read_text().split(),
 )
 functions = Extension("tvm_reduce.api.compiled", ["tvm_reduce/api/compiled.pyx"])
 # Not a Python module: it is loaded at the first call, so that an import does not start OpenMP.

@@ -247,3 +247,25 @@ def test_a_bundle_follows_this_processs_thread_settings(bundle, python):
             print(len(os.listdir("/proc/self/task")) - before)
     """
     assert python(code, TVM_REDUCE_BUNDLE=bundle).split() == ["0", "2"]
+
+
+def test_a_bundle_that_is_built_again_can_be_loaded_again(bundle, python, tmp_path):
+    other = tmp_path / "other"
+    options = ("--op=max", "--dtype=uint8", "--target=x86-64-v3", "--output", other)
+    command(os.environ["TVM_REDUCE_CACHE"], "build", *options)
+    code = f"""
+        import os
+        tr.load({str(bundle)!r})
+        print(tr.var(np.float16([1, 3])))
+        os.replace({str(other / "x86-64-v3.so")!r}, {str(bundle / "x86-64-v3.so")!r})
+        tr.load({str(bundle)!r})
+        print(tr.max(np.uint8([1, 9])))
+    """
+    assert python(code, PATH="", TVM_REDUCE_CACHE="/sys/kernel/store") == "1.0\n9"
+
+
+def test_no_elements_into_a_narrower_out(python, tmp_path):
+    options = ("--op=sum", "--dtype=uint8", "--output", tmp_path)
+    command(os.environ["TVM_REDUCE_CACHE"], "build", *options)
+    code = "print(tr.sum(np.empty((0, 2), 'uint8'), 0, out=np.ones(2, 'int16')))"
+    assert python(code, TVM_REDUCE_BUNDLE=tmp_path, PATH="") == "[0 0]"

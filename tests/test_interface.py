@@ -220,6 +220,18 @@ def read_only(array):
     return array
 
 
+def freed(tensor):
+    view = tensor[4:]
+    tensor.untyped_storage().resize_(0)
+    return view
+
+
+def test_an_axis_error_has_its_numbers():
+    with pytest.raises(np.exceptions.AxisError) as caught:
+        tr.sum(X, (0, 5))
+    assert (caught.value.axis, caught.value.ndim) == (5, 2)
+
+
 REFUSED = [
     (lambda: tr.sum(np.ma.array([1.0], mask=True)), TypeError, "masked"),
     (lambda: tr.sum(np.ones(3, complex)), TypeError, "complex"),
@@ -228,6 +240,11 @@ REFUSED = [
     (lambda: tr.sum(np.ones(3, np.longdouble)), TypeError, "dtype"),
     (lambda: tr.sum(torch.ones(3, device="meta")), ValueError, "device"),
     (lambda: tr.sum(torch.ones(3).to_sparse()), TypeError, "dense"),
+    (lambda: tr.sum(torch._efficientzerotensor(5)[2:]), ValueError, "no data"),
+    (lambda: tr.sum(freed(torch.ones(9))), ValueError, "no data"),
+    (lambda: tr.max(torch.ones(3, dtype=torch.uint8).view(torch.uint4)), TypeError, "uint4"),
+    (lambda: tr.argmax(np.broadcast_to(np.uint8(1), 2**63 - 1)), ValueError, "too many"),
+    (lambda: tr.group_norm(X, 2.0), TypeError, "num_groups"),
     (lambda: tr.sum(X, 2), np.exceptions.AxisError, "axis 2"),
     (lambda: tr.sum(X, (0, -2)), ValueError, "repeated"),
     (lambda: tr.sum(X, [0]), TypeError, "axis"),

@@ -20,6 +20,11 @@ def test_seed(seed):
     check_seed(seed)
 
 
+@pytest.mark.parametrize("seed", [56094787, 948816205])
+def test_a_seed_whose_merges_once_went_on_for_ever(seed):
+    check_seed(seed)
+
+
 def test_the_seeds_reach_every_entry_and_kind_of_call():
     cases = [draw(seed) for seed in SEEDS]
     assert {case.name for case in cases if not case.gradient} == set(TABLE)

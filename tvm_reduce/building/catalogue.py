@@ -1,6 +1,7 @@
 """Every routine and kernel that a public function can come to need."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 
 from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, real_type
 from ..expr.program import Role
@@ -60,8 +61,8 @@ def _casts(stage: Stage) -> Iterator[tuple[str, str]]:
         elif dtype == real_type(dtype):  # A wider `out` has x read in this type.
             yield from ((source, dtype) for source in ITEMSIZE)
     for _, _, dtype in stage.program.results:
-        yield from ((source, dtype) for source in ("float64", real_type(dtype)))
-        yield from ((dtype, out) for out in (FLOATS if dtype in FLOATS else INTEGERS))
+        outs = FLOATS if dtype in FLOATS else INTEGERS
+        yield from product((dtype, real_type(dtype), "float64"), outs)
 
 
 def copies_for(routines: Sequence[Description]) -> list[Copy]:

@@ -16,8 +16,8 @@ from .tables import Tables
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = _PACKAGE / "runtime"
 _PLANNER_FLAGS = (
-    *("-O3", "-fno-tree-vectorize", "-finline-limit=3000", "-fno-plt", "-fwrapv", "-w"),
-    *("-fPIC", "-ffunction-sections", "-fdata-sections"),
+    *(_RUNTIME / "planner/flags.txt").read_text().split(),
+    *("-fwrapv", "-fPIC", "-ffunction-sections", "-fdata-sections"),
 )
 _LINKER_FLAGS = (
     "-Wl,--gc-sections,--version-script=exported.map,-T,layout.ld,-z,noexecstack",

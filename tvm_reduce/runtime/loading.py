@@ -54,8 +54,10 @@ def routine_symbol(stage: Stage, call: str) -> str:
 
 
 @cache
-def _open_exported(path: Path) -> ctypes.CDLL:
-    symbols = ffi.load(path)
+def _open_exported(path: Path, checksum: int) -> ctypes.CDLL:
+    # The loader knows a file by its name first, so one that was built again needs a new spelling.
+    spelling = "./" * _open_exported.cache_info().currsize
+    symbols = ffi.load(f"{path.parent}/{spelling}{path.name}")
     # It then follows this process's thread settings, rather than its own.
     count = ctypes.c_void_p.in_dll(symbols, "tvm_reduce_thread_count")
     count.value = _address(threads.launcher().tvm_reduce_threads)
@@ -66,7 +68,7 @@ def _prebuilt(own: Settings | None, stage: Stage, call: str, comes_first: bool) 
     if not (own and own.bundle and own.bundle.library):
         return None
     with _loading:
-        symbols = _open_exported(own.bundle.library)
+        symbols = _open_exported(own.bundle.library, own.bundle.checksum)
     routine = getattr(symbols, routine_symbol(stage, call), None)
     if routine is None:
         return _prebuilt(own, stage, "", comes_first) if call else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..cpu import Cpu, host
 from . import ffi, records
-from .seals import is_sealed
+from .seals import is_sealed, seal_of
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -42,6 +42,8 @@ class Bundle(NamedTuple):
     """Format 1 had a folder of kernels instead, which no later release can run."""
     entry: dict[str, Any]
     """As the manifest has it."""
+    checksum: int = 0
+    """Of the library, once that has been checked."""
 
     @property
     def upgrade_command(self) -> str:
@@ -55,9 +57,11 @@ class Bundle(NamedTuple):
                 f"{self.folder} was built for the tvm_ffi {self.runtime} runtime, "
                 f"but this is {runtime_version()}; run `{self.upgrade_command}`"
             )
-        if self.library and not is_sealed(self.library):
+        if not self.library:
+            return self
+        if not is_sealed(self.library):
             raise BundleError(f"{self.library} is missing or damaged; copy or build it again")
-        return self
+        return self._replace(checksum=seal_of(self.library))
 
 
 def _target(folder: Path, name: str, entry: dict[str, Any]) -> Bundle:

@@ -44,7 +44,7 @@ def version() -> tuple[int, ...]:
     return tuple(numbers)
 
 
-def load(path: Path) -> ctypes.CDLL:
+def load(path: Path | str) -> ctypes.CDLL:
     """The library's symbols. It stays loaded for good, so that no exit can pull it from a call.
 
     The GIL is held throughout, so no other thread forks while the loader has its lock.

@@ -4,6 +4,7 @@ The file's 64-bit words and its length in bytes add up to 0. The last word makes
 dynamic loader does not look.
 """
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -25,3 +26,9 @@ def is_sealed(path: Path) -> bool:
         return False
     with path.open("rb", buffering=0) as file:
         return not sum(map(_total, iter(lambda: file.read(_CHUNK_BYTES), b""))) % 2**64
+
+
+def seal_of(path: Path) -> int:
+    with path.open("rb") as file:
+        file.seek(-8, os.SEEK_END)
+        return int.from_bytes(file.read(), "little")

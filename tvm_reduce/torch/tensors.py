@@ -43,7 +43,7 @@ def plain(tensor: Tensor, name: str, is_written: bool) -> Tensor:
         raise TypeError(f"{name} must be an ordinary dense tensor")
     if is_traced() or needs_gradient(tensor) or forward_ad.unpack_dual(tensor).tangent is not None:
         raise RuntimeError(f"{name} needs a gradient, but this call would record none; detach it")
-    if tensor.numel() and not tensor.data_ptr():
+    if tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
         raise ValueError(f"{name} has no data: its storage was freed or never made")
     if is_written and tensor.is_neg():
         raise ValueError(f"{name} is a lazily negated tensor, and cannot be written")

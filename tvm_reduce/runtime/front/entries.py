@@ -1,5 +1,6 @@
 """The way from a public function to its kernels: read, plan, allocate and run."""
 
+import builtins
 from typing import Any
 
 import cython
@@ -42,17 +43,6 @@ if not cython.compiled:
     )
     from .results import new_array, new_scalar, new_tensor
 
-ERRORS = {
-    each.__name__: each
-    for each in (
-        ValueError,
-        TypeError,
-        IndexError,
-        MemoryError,
-        RuntimeError,
-        np.exceptions.AxisError,
-    )
-}
 run_unusual = declare(object, None)
 is_diverted = declare(bint, False)
 
@@ -70,7 +60,12 @@ def divert(every_call: bool) -> None:
 
 @cfunc
 def error_of(call: pointer[Call]) -> Any:
-    return ERRORS[call.error.decode()](cast(cython.p_char, call.message).decode())
+    kind, message = call.error.decode(), cast(cython.p_char, call.message).decode()
+    if kind != "AxisError":
+        return getattr(builtins, kind)(message)
+    ndim, axes = call.views[0].ndim, [call.axes[place] for place in range(call.axis_count)]
+    wrong = [axis for axis in axes if not -ndim <= axis < ndim]
+    return np.exceptions.AxisError(wrong[0], ndim, message.partition(" ")[0])
 
 
 @cfunc

@@ -129,9 +129,14 @@ def read_tensor(tensor: Any, view: pointer[View], is_plain: bint) -> cython.int:
     view[0] = View(
         data, dtype_of_tensor(address(own)), own.ndim, own.shape, own.strides, own.bits // 8
     )
-    return (
-        view.dtype >= 0 and own.device == 1 and own.ndim <= MOST_AXES and (is_plain or data != NULL)
-    )
+    if view.dtype < 0 or own.device != 1 or own.ndim > MOST_AXES:
+        return False
+    if is_plain:
+        return True
+    if own.bits == 8 and tensor.dtype is not tensors.dtypes[view.dtype]:  # It may have fewer bits.
+        return False
+    offset: int64_t = tensor.storage_offset()
+    return cast(int64_t, data) != offset * view.unit  # Else its storage has no memory.
 
 
 @cfunc
@@ -185,6 +190,8 @@ def read_axes(call: pointer[Call], axis: Any, option: Any) -> cython.int:
     for place in range(call.axis_count):
         call.axes[place] = integer_axis(axis[place] if call.axis_is_tuple else axis, axis)
     if call.form == GROUPS:
+        if not hasattr(option, "__index__"):
+            raise TypeError(f"num_groups must be an int, not {option!r}")
         call.option = index(option)
     else:
         call.option = 1 if option else 0

@@ -55,6 +55,7 @@ def start_box(plan: pointer[Plan], count: cython.int) -> cython.void:
     reduced = ~plan.spanned if plan.signature.across else plan.along
     plan.box = Box(rank, count, new_axes(plan, rank), new_arrays(plan, count), 0)
     plan.size = plan.elements = 1
+    span: cython.double = 1
     for at in range(rank - 1, -1, -1):
         axis = Axis(size_along(plan, at), has(reduced, at), 0, take_numbers(plan, count))
         plan.elements *= axis.size
@@ -63,6 +64,10 @@ def start_box(plan: pointer[Plan], count: cython.int) -> cython.void:
             plan.size *= call.whole_shape[at] if call.whole_shape else axis.size
             plan.box.origin += call.corner[at] * axis.position if call.whole_shape else 0
         plan.box.axes[at] = axis
+        span *= max(1, axis.size)
+    if span > 2.0**56:  # Only a broadcast array can be so large, and the sums below would overflow.
+        say(call, "x has too many elements")
+        refuse(plan, "ValueError")
 
 
 @cfunc

@@ -214,7 +214,8 @@ def choose_cut(plan: pointer[Plan], frame: pointer[Frame], for_speed: bint) -> C
     fold = fold_of(plan, frame) if for_speed else 1
     parts = parts_for_speed(plan, frame, inexact or fold > 1) if for_speed else 1
     if parts > 1:
-        parts = min(parts, most_slots(plan, frame) // fold - 1)
+        # Parts of one element would only leave the same work to the merge.
+        parts = min(parts, most_slots(plan, frame) // fold - 1, per_output(frame) // 2)
     if inexact:
         parts = max(parts, ceil_div(per_output(frame), fold * longest))
     if per_output(frame) > 1 and (parts > 1 or fold > 1):
