@@ -24,7 +24,8 @@ ASSEMBLY = """
             kernel = Kernel(Stage(OPS[op], dtype), pattern, length=3 * (pattern == "short_rows"))
             cpu = describe("{}")
             module = compile_function(scheduled(kernel, defaults(kernel.task), cpu), cpu)
-            _, loops = module.inspect_source("s").split("__tvm_parallel_lambda:")
+            _, onwards = module.inspect_source("s").split("__tvm_parallel_lambda:")
+            loops, _ = onwards.split(".cfi_endproc", 1)  # The entry, which launches them, follows.
             print("KERNEL", kernel.name, loops)
 """
 
