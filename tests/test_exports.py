@@ -110,12 +110,12 @@ BAD_CALLS = {
 
 def test_a_bad_call_is_an_error_and_writes_nothing(library):
     code = f"""
-import ctypes
+import ctypes, tvm_ffi
 x, out = np.ones((3, 4), "float32"), np.full(3, 7, "float32")
 capsule, pointer = x.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
 pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
 ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = 2  # As if on a GPU.
-elsewhere = tvm.runtime.from_dlpack(capsule)
+elsewhere = tvm_ffi.from_dlpack(capsule)  # Unlike tvm.runtime, it takes any alignment.
 for call in {list(BAD_CALLS)}:
     name, _, arguments = call.partition("(")
     try: library[name](*eval("(" + arguments))
