@@ -1,7 +1,9 @@
 """The arrays of a drawn case, in memory that can be checked for stray writes."""
 
 import numpy as np
-from table import FLOATS, TABLE, class_axis
+from exact import class_axis
+from expectation import FLOATS
+from table import TABLE
 from values import values
 from views import View, overlapping
 

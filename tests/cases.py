@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from table import FLOATS, INTEGERS, TABLE, result_dtype
+from expectation import FLOATS, INTEGERS, result_dtype
+from table import TABLE
 from values import kinds_for
 from views import View, random_view
 

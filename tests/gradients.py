@@ -5,7 +5,9 @@ A gradient is a sum of terms that may cancel. Like `sum`, it is judged relative 
 
 import numpy as np
 import torch
-from table import EPS, TABLE, assert_close, axes_of, class_axis, in_groups, within_channels
+from exact import EPS, axes_of, class_axis, in_groups, within_channels
+from expectation import assert_close
+from table import TABLE
 from torch.nn import functional
 from views import as_tensor, random_view
 

@@ -3,9 +3,10 @@
 import numpy as np
 from arguments import Arguments
 from cases import draw
+from expectation import Expectation
 from gradients import Gradients
 from machine import pretending
-from table import TABLE, Expectation
+from table import TABLE
 from views import as_array, as_tensor
 
 import tvm_reduce as tr
@@ -18,7 +19,13 @@ class Results:
         self.case, self.arguments = case, arguments
         out_dtype = case.out and case.out.dtype
         self.expectation = Expectation(
-            case.name, arguments.x, case.axis, out_dtype, **arguments.operands, **case.options
+            case.name,
+            TABLE[case.name],
+            arguments.x,
+            case.axis,
+            out_dtype,
+            **arguments.operands,
+            **case.options,
         )
         self.out = arguments.out(self.expectation.shape)
         self.judge = self.expectation.judge

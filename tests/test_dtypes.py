@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from expectation import FLOATS, INTEGERS
 from shapes import LAYOUTS
-from table import FLOATS, INTEGERS, TABLE, check, sample
+from table import TABLE, check, sample
 from values import values
 
 import tvm_reduce as tr

@@ -2,9 +2,23 @@
 
 import ml_dtypes
 import numpy as np
-from table import FLOATS, sample
+from expectation import FLOATS
 
 HARD = ("huge", "tiny", "two scales", "offset", "outliers", "ties", "nan", "inf", "masks")
+
+
+def sample(shape, dtype="float32", name="", seed=0, offset=0.0):
+    x = np.random.default_rng(seed).standard_normal(shape)
+    if name == "prod":
+        return np.asarray(np.exp(x / 2 / x.size**0.5) * np.sign(x)).astype(dtype)
+    if name.startswith("nanarg"):  # They refuse a slice of only NaN, so no two NaN are neighbours.
+        x = np.where((x > 0) & (sum(np.indices(x.shape, sparse=True)) % 3 == 0), np.nan, x)
+    elif name.startswith("nan"):
+        x = np.where(x > 1, np.nan, x)
+    # A float64 result near zero cannot be relatively exact where max and log(sum) cancel.
+    return np.asarray(
+        np.abs(x) if (name, dtype) == ("logsumexp", "float64") else x * 2 + offset
+    ).astype(dtype)
 
 
 def kinds_for(name):
