@@ -110,3 +110,18 @@ def test_blocks_start_no_threads_of_their_own(python):
         print(len(os.listdir('/proc/self/task')) - before)
     """
     assert python(code) == "0"
+
+
+def test_query_planning(python):
+    code = """
+        import dask, dask.array as da
+        assert da.array_expr_enabled()
+        x = np.random.default_rng(0).standard_normal((40, 11, 33), "float32")
+        for chunks in ((7, 0, 33), (5, 6), 30), (1, -1, -1):
+            for function in tr.var, tr.argmax, tr.softmax, tr.minmax:
+                for axis in 1, (0, 2), None:
+                    (found,) = dask.compute(function(da.from_array(x, chunks), axis))
+                    np.testing.assert_allclose(found, function(x, axis), rtol=1e-5, strict=True)
+        print(tr.sum(da.ones((0, 2)), 0).compute())
+    """
+    assert python(code, DASK_ARRAY__QUERY_PLANNING=True) == "[0. 0.]"

@@ -43,6 +43,10 @@ class _Tasks:
     scalars: tuple[float, ...]
     shape: tuple[int, ...]
 
+    def __dask_tokenize__(self) -> tuple[Any, ...]:
+        """Dask would look into the op, whose functions it cannot name."""
+        return self.stage.op.name, self.stage.dtype, self.axes, self.scalars, self.shape
+
     def _run(self, stage: Stage, inputs: dict[str, Array], **block: Any) -> Array:
         scalars = dict(zip(self.stage.op.scalars, self.scalars))
         with threads.alone():
@@ -100,12 +104,16 @@ def _unchanged(block: Array, **_: Any) -> Array:
     return block
 
 
+def _field(packed: Array, field: str, dropped: tuple[int, ...]) -> Array:
+    return packed[field].squeeze(dropped)[()]
+
+
 def _blockwise(
     function: Callable[..., Array], dtype: np.dtype[Any], *inputs: Any, **options: Any
 ) -> Any:
-    return da.map_blocks(
-        function, *inputs, meta=np.empty((0,) * inputs[0].ndim, dtype), dtype=dtype, **options
-    )
+    """With query planning on, Dask lacks most array methods, so nearly every step is this one."""
+    meta = np.empty((0,) * (inputs[0].ndim - len(options.get("drop_axis", ()))), dtype)
+    return da.map_blocks(function, *inputs, meta=meta, dtype=dtype, **options)
 
 
 def takes(site: Site) -> bool:
@@ -166,6 +174,9 @@ def run(site: Site) -> Any:
             packed = _blockwise(tasks.finish, dtype, merged)
     if maps:
         return packed
-    packed = packed if len(binding.shapes[Role.OUTPUT]) == x.ndim else packed.squeeze(axes)
-    results = tuple(packed[name] for name in dtype.names or ())
+    dropped = () if len(binding.shapes[Role.OUTPUT]) == x.ndim else axes
+    results = tuple(
+        _blockwise(_field, dtype[name], packed, name, dropped, drop_axis=dropped)
+        for name in dtype.names or ()
+    )
     return results if len(results) > 1 else results[0]
