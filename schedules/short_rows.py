@@ -30,8 +30,8 @@ class ShortRows(Columns):
             self._narrow_to(self.nest.let("first", group * self.lanes))
             self.transposed = {
                 name: self._read(name, stored_as(dtype))
-                for name, role, dtype in self.program.inputs
-                if role is Role.ELEMENT
+                for name, _, dtype in self.program.inputs
+                if self.is_dense(name)
             }
             super().run()
 
@@ -40,7 +40,7 @@ class ShortRows(Columns):
         self.outputs = self.nest.let("outputs", tirx.min(self.lanes, self.outputs - first))
         self.origin = self.nest.let("origin", self.origin + first * self.strides[POSITION][KEPT])
         for name, role, dtype in self.program.arrays:
-            pitch = {Role.ELEMENT: self.kernel.length, Role.OUTPUT: 1, Role.PARAMETER: 0}[role]
+            pitch = self.kernel.length if self.is_dense(name) else int(role is Role.OUTPUT)
             start = address_of(self.memory.arrays[name], first * pitch)
             self.memory.arrays[name] = self.nest.at_address(name, stored_as(dtype), start)
 

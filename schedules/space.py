@@ -9,8 +9,8 @@ from ..cpu import Cpu
 from ..dtypes import FLOATS, ITEMSIZE
 from ..expr.program import Program, Role
 from ..expr.values import Level
-from ..kernel import REVISION, Decisions, Task
-from ..ops.declare import OPS
+from ..kernel import REVISION, TILE_CAPACITY, Decisions, Task
+from ..ops.declare import OPS, op_named
 from ..ops.stages import Stage
 
 CHAIN = 32
@@ -110,7 +110,10 @@ def permits(task: Task, decisions: Decisions) -> bool:
 def fingerprint(task: Task, call: str = "") -> str:
     """Identifies the kernel that a record was measured on: its schedule and its mathematics."""
     op, dtype = call.split()[:2] if call else (FAMILIES[task.family], "float32")
-    return f"{REVISION}-{Stage(OPS[op], dtype).program.digest}" if op in OPS else ""
+    try:
+        return f"{REVISION}-{Stage(op_named(op), dtype).program.digest}"
+    except KeyError:  # The record is of an op that this release does not have.
+        return ""
 
 
 @cache
@@ -136,7 +139,8 @@ def short_lengths_of(stage: Stage) -> tuple[int, ...]:
     if stage.dtype not in ("float32", "float64"):
         return (2, 3, 4, 6, 8, 10, LONGEST_SHORT_ROW)
     program = stage.program
-    has_parameters = any(each.role is Role.PARAMETER for each in program.inputs)
+    parameters = (each.name for each in program.inputs if each.role is Role.PARAMETER)
+    has_parameters = any(name not in stage.broadcasting for name in parameters)
     can_be_single = program.sweeps and not has_parameters and stage.op.fewest == 1
     return tuple(range(1 if can_be_single else 2, LONGEST_SHORT_ROW + 1))
 
@@ -160,6 +164,11 @@ def patterns_of(stage: Stage) -> tuple[str, ...]:
 def sizes_of(stage: Stage, pattern: str) -> tuple[str, ...]:
     has_one = stage.part == "finish" or pattern in ANY_SIZE or _is_rare(stage)
     return SIZES[:1] if has_one else SIZES
+
+
+def capacity_of(stage: Stage) -> int:
+    """The most outputs in a tile. Weights bring more partial results, which share the stack."""
+    return TILE_CAPACITY // (2 if "weights" in stage.op.words else 1)
 
 
 def lanes_of(program: Program, cpu: Cpu) -> int:

@@ -15,7 +15,7 @@ from tvm import tirx
 
 from ..codegen.expressions import Expr, anywhere, combine, copied_to, express, index, reducer
 from ..codegen.memory import Prefetch, lane_mask
-from ..codegen.nest import Buffer, cursor
+from ..codegen.nest import Buffer, Stmt, cursor
 from ..codegen.stages import elementwise, span
 from ..cpu import Cpu
 from ..expr.program import Pass, Program, Role
@@ -24,13 +24,12 @@ from ..kernel import (
     KEPT,
     LENGTH,
     POSITION,
-    TILE_CAPACITY,
     Decisions,
     Kernel,
 )
 from .grid import Grid, ceil_div
 from .runs import Run, store_run, stream_run, stride_over
-from .space import FAR, NEAR, NONE, lanes_of
+from .space import FAR, NEAR, NONE, capacity_of, lanes_of
 
 ALWAYS = tirx.const(True, "bool")
 
@@ -127,7 +126,8 @@ class Tile(Grid):
 
     def _finish(self, program: Program) -> None:
         results = program.results.items()
-        self._per_output(
+        write = self._per_output_at_once if self.kernel.stage.op.updates else self._per_output
+        write(
             [
                 (value, self.memory.arrays[name])
                 for (name, role, _), value in results
@@ -140,13 +140,17 @@ class Tile(Grid):
                 self.map(name, value)
 
     def tile_array(self, dtype: str) -> Buffer:
-        return self.nest.stack_array("per_output", dtype, TILE_CAPACITY)
+        return self.nest.stack_array("per_output", dtype, capacity_of(self.kernel.stage))
+
+    def is_dense(self, name: str) -> bool:
+        """Whether the array's lanes lie side by side, as those of x do."""
+        role = self.roles.get(name)
+        return role is Role.ELEMENT or (role is Role.PARAMETER and not self.kernel.spread)
 
     def offset(self, name: str, at: Place) -> Expr:
         """Where `at`, less its lane, lies in an array."""
         kept, planes, length = self.strides[name][KEPT:]
-        role = self.roles.get(name)
-        if role is Role.ELEMENT or (role is Role.PARAMETER and not self.kernel.spread):
+        if self.is_dense(name):
             kept, length = (1, length) if self.across_outputs else (kept, 1)
         return at.output * kept + at.plane * planes + at.position * length
 
@@ -210,27 +214,44 @@ class Tile(Grid):
         self._per_output(list(arrays.items()))
         self.stored |= arrays
 
+    def _stage(
+        self, start: Expr, values: Sequence[Value], places: Sequence[tuple[Buffer, Expr]]
+    ) -> Stmt:
+        return elementwise(
+            1,
+            self.lanes,
+            lambda lane: [self.express(value, Place(start, lane=lane)) for value in values],
+            places,
+        )
+
+    def _run_across(self, start: Expr, *stages: Stmt) -> None:
+        def step(valid: Expr | None) -> None:
+            for stage in stages:
+                self.nest.add(self.memory.access(stage, valid))
+
+        self.across(self.lanes, start, step)
+
     def _per_output(self, targets: Sequence[tuple[Value, Buffer]]) -> None:
         if targets:
-            start = cursor()
-            stage = elementwise(
-                1,
-                self.lanes,
-                lambda lane: [self.express(value, Place(start, lane=lane)) for value, _ in targets],
-                [(buffer, start) for _, buffer in targets],
-            )
-            self.across(
-                self.lanes, start, lambda valid: self.nest.add(self.memory.access(stage, valid))
-            )
+            start, (values, arrays) = cursor(), zip(*targets)
+            self._run_across(start, self._stage(start, values, [(each, start) for each in arrays]))
+
+    def _per_output_at_once(self, targets: Sequence[tuple[Value, Buffer]]) -> None:
+        """Compute all before storing any, as the arrays may be those that the values read."""
+        if targets:
+            start, (values, arrays) = cursor(), zip(*targets)
+            new = [self.nest.registers("new", value.dtype, self.lanes) for value in values]
+            computing = self._stage(start, values, [(each, index(0)) for each in new])
+            places = [(each, start) for each in arrays]
+            storing = elementwise(1, self.lanes, lambda lane: [each[lane] for each in new], places)
+            self._run_across(start, computing, storing)
 
     def _anywhere(self, condition: Value) -> Expr:
         """Whether `condition` holds for any output of the tile."""
         flag = where(condition, const(1, "int32"), 0)
         lanes, start, only = self.lanes, cursor(), [index(0)]
         flags, seen = (self.nest.registers("flags", "int32", size) for size in (lanes, 1))
-        stage = elementwise(
-            1, lanes, lambda lane: [self.express(flag, Place(start, lane=lane))], [(flags, *only)]
-        )
+        stage = self._stage(start, [flag], [(flags, index(0))])
         self.nest.add(tirx.BufferStore(seen, tirx.const(0, "int32"), only))
 
         def step(valid: Expr | None) -> None:
@@ -291,7 +312,8 @@ class Tile(Grid):
         chosen = again or sweep is {NEAR: sweeps[0], FAR: busy}.get(choice, ())
         prefetches = []
         for name, role, _ in self.program.inputs:
-            if role is Role.ELEMENT and chosen and choice != NONE:
+            may_be_large = role is Role.ELEMENT or name in self.kernel.stage.broadcasting
+            if may_be_large and self.is_dense(name) and chosen and choice != NONE:
                 prefetches.append(Prefetch(name, self.geometry.ahead, 3 if choice == NEAR else 2))
         if self.decisions["claim"] and not self.decisions["stream"] and sweep is sweeps[-1]:
             ahead = 0 if sweep and not self.waiting else self.geometry.ahead

@@ -27,6 +27,13 @@ def _dask_arrays() -> adapters.Adapter:
     return dask
 
 
+def _masked_arrays() -> adapters.Adapter:
+    from . import masked
+
+    return masked
+
+
+adapters.register("numpy.ma", "MaskedArray", _masked_arrays)
 adapters.register("torch", "Tensor", _tensors)
 adapters.register("dask.array", "Array", _dask_arrays)
 

@@ -16,7 +16,16 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from .building import builder, bundles
-from .building.catalogue import USUAL_DTYPES, Pair, calls_of, kernels_for, ops_of, routines_for
+from .building.catalogue import (
+    KEYWORDS,
+    USUAL_DTYPES,
+    Pair,
+    calls_of,
+    kernels_for,
+    ops_of,
+    routines_for,
+    with_keywords,
+)
 from .building.linking import link
 from .building.tables import Tables
 from .cpu import Cpu, host
@@ -106,7 +115,10 @@ def _targets(names: Sequence[str] | None) -> list[Cpu]:
 def _is_among(recorded: Op, ops: Sequence[Op]) -> bool:
     """A training step records the ops of the gradient, too."""
     return any(
-        recorded is stage.op for op in ops for dtype in ITEMSIZE for stage in calls_of(op, dtype)
+        recorded.declared is stage.op.declared
+        for op in ops
+        for dtype in ITEMSIZE
+        for stage in calls_of(op, dtype)
     )
 
 
@@ -197,6 +209,10 @@ def build(
     dtype: Annotated[
         list[str] | None, typer.Option(help=f"May be repeated. Default: {', '.join(USUAL_DTYPES)}.")
     ] = None,
+    keyword: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Also build for calls with {', '.join(KEYWORDS)}. May be repeated."),
+    ] = None,
 ) -> None:
     """Build kernels ahead of time: into the store, or as one library for each target."""
     with _command(), tempfile.TemporaryDirectory() as spare:
@@ -204,7 +220,9 @@ def build(
         cases = [case for case, _ in read_workload(workload, to_run=False)] if workload else []
         pairs = [(case.op, case.dtype) for case in cases]
         if op or not workload:
-            pairs += itertools.product(ops_of(op or list(FUNCTIONS)), _dtypes(dtype))
+            pairs += itertools.product(
+                with_keywords(ops_of(op or list(FUNCTIONS)), keyword or ()), _dtypes(dtype)
+            )
         cpus, folder = _targets(target), output or Path(spare)
         for each in filter(None, (output, wheel)):
             bundles.check_folder(each)

@@ -1,6 +1,7 @@
 """The frozen description of a kernel: all that a calling process and a compiling one share."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .expr.program import Program
@@ -44,6 +45,11 @@ class Task(NamedTuple):
 Decisions = Mapping[str, int]
 
 
+def identifier(words: Iterable[str]) -> str:
+    """A variant's name has brackets and commas, which a symbol cannot."""
+    return "_".join(re.findall(r"\w+", " ".join(words)))
+
+
 class Kernel(NamedTuple):
     stage: Stage
     pattern: str
@@ -67,7 +73,7 @@ class Kernel(NamedTuple):
         op, dtype, part = self.stage
         pattern = f"{self.pattern}{self.length or ''}"
         words = (op.name, part * (part != "whole"), dtype, pattern, "spread" * self.spread)
-        return "_".join(filter(None, words))
+        return identifier(words)
 
 
 class Copy(NamedTuple):

@@ -9,6 +9,7 @@ from ..ops.declare import exact_choices
 from ..ops.losses import REDUCTIONS
 from ..runtime.adapters import adapter_for
 from ..runtime.dispatch import run
+from ..runtime.keywords import variant
 from .types import gives_same_kind
 
 _LOSSES = exact_choices("cross_entropy")
@@ -23,6 +24,7 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     out: Any = None,
+    dtype: Any = None,
 ) -> Any:
     """`-log_softmax(logits, axis)` at each class index in `target`.
 
@@ -36,6 +38,6 @@ def cross_entropy(
     adapter = None if type(logits) is np.ndarray else adapter_for(logits)
     if adapter is not None:
         logits = adapter.for_loss(logits)
-    return run(
-        _LOSSES[REDUCTIONS.index(reduction)], logits, axis, False, out, (ignore_index,), (target,)
-    )
+    op = _LOSSES[REDUCTIONS.index(reduction)]
+    op = op if dtype is None else variant(op, (), dtype)
+    return run(op, logits, axis, False, out, (ignore_index,), (target,))

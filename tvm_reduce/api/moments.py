@@ -6,33 +6,27 @@ import io
 import math
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..ops import moments
+from ..expr.program import Role
+from ..ops import running
 from ..ops.declare import Op, number
-from ..ops.stages import Stage, field_name
+from ..ops.running import OWN_SIZES, Running
 from ..runtime.arrays import plain
-from ..runtime.dispatch import run, run_stage
+from ..runtime.dispatch import run
+from ..runtime.keywords import resolve
 from ..runtime.plans import bind
 from ..store.files import write_whole
 from .types import Array, Axis
 
-FORMAT = 2
+FORMAT = 3
 _ALL_AXES = "all"
 """How None is saved. Format 1 left the axis out, which a damaged file can also do."""
-_FIELDS = dict.fromkeys(moments.Spread._fields, "float64") | {"size": "int64"}
-State = list[Array]
-
-
-_STATE = Stage(moments.var, "float64").partial.op
-
-
-def _finish(op: Op, states: list[State], correction: float = 0) -> State:
-    fields = {field_name(i): np.stack(field) for i, field in enumerate(zip(*states))}
-    return run_stage(Stage(op, "float64", "finish"), fields, 0, {"correction": correction}, False)
+_SHARED_FIELDS = [name for name in Running._fields if name not in OWN_SIZES]
 
 
 def _read_arrays(content: bytes) -> dict[str, Array]:
@@ -47,92 +41,139 @@ def _read_arrays(content: bytes) -> dict[str, Array]:
     return {name.removesuffix(".npy"): np.load(io.BytesIO(data)) for name, data in members.items()}
 
 
+@lru_cache(maxsize=16, typed=True)
+def _outputs_and_count(shape: tuple[int, ...], axis: Any) -> tuple[tuple[int, ...], int]:
+    binding = bind(running.add_batch, None, shape, axis, False)
+    return binding.shapes[Role.OUTPUT], math.prod(shape[each] for each in binding.axes)
+
+
+def _readable(batch: Any) -> Any:
+    """Of all arrays with a mask, `run` takes NumPy's."""
+    return batch if isinstance(batch, np.ndarray) else plain(batch, "batch")
+
+
 class Moments:
     """A running count, mean and variance over `axis` of each batch. The state is float64."""
 
-    def __init__(self, axis: Axis = None) -> None:
-        self.axis = axis
-        self._count = 0
-        # Entry i is the merge of 2**i updates, or None. Merging like with like keeps the
-        # rounding error of a long stream logarithmic.
-        self._levels: list[State | None] = []
+    def __init__(self, axis: Axis = None, *, skipna: bool = False) -> None:
+        self.axis, self.skipna = axis, bool(skipna)
+        self._seen = 0  # elements per output, with those that were left out
+        self._is_weighted = False
+        self._state: dict[str, Array] = {}
 
     @property
-    def count(self) -> int:
-        """How many elements each output has seen."""
-        return self._count
+    def count(self) -> Any:
+        """How many elements each output has seen, or the sum of their weights.
 
-    @property
-    def _states(self) -> list[State]:
-        return [state for state in self._levels if state]
+        It is an int until elements could be left out or were weighted, and then one per output.
+        """
+        if "size" not in self._state:
+            return self._seen
+        return self._state["size"].astype("float64" if self._is_weighted else "int64")[()]
 
-    def _add(self, state: State, count: int) -> None:
-        if self._levels and state[0].shape != (own := self._states[0][0].shape):
-            raise ValueError(f"these moments have shape {own}, but the new ones {state[0].shape}")
-        levels = [*self._levels, None]
-        free = levels.index(None)
-        if free:
-            state = _finish(_STATE, [*self._states[:free], state])
-        self._levels = [*[None] * free, state, *self._levels[free + 1 :]]
-        self._count += count
-
-    def update(self, batch: Any) -> Moments:
-        """Take in one batch, and return self."""
-        x = plain(batch, "batch")
-        count = math.prod(
-            x.shape[axis] for axis in bind(_STATE, None, x.shape, self.axis, False).axes
-        )
-        if count:
-            state = run(_STATE, x, self.axis)
-            self._add(
-                [np.asarray(field, dtype) for field, dtype in zip(state, _FIELDS.values())], count
+    def _state_for(self, shape: tuple[int, ...], own_sizes: bool) -> dict[str, Array]:
+        """With all the arrays that an update needs. It becomes `_state` once that has worked."""
+        state = self._state or {name: np.zeros(shape) for name in _SHARED_FIELDS}
+        if (own := state["m2"].shape) != shape:
+            raise ValueError(f"these moments have shape {own}, but the new ones {shape}")
+        if own_sizes and "size" not in state:
+            return state | dict(
+                zip(OWN_SIZES, (np.full(shape, float(self._seen)), np.zeros(shape)))
             )
+        return state
+
+    def _add(self, op: Op, x: Any, axis: Axis, state: dict[str, Array], **arrays: Any) -> None:
+        op, arrays = op.given(*OWN_SIZES) if "size" in state else op, arrays | state
+        run(
+            op, x, axis, False, None, (self._seen,), tuple([arrays[name] for name in op.arrays[1:]])
+        )
+        self._state = state
+
+    def update(self, batch: Any, *, where: Any = None, weights: Any = None) -> Moments:
+        """Take in one batch, and return self."""
+        op, x, arrays = (
+            running.add_present if self.skipna else running.add_batch,
+            _readable(batch),
+            {},
+        )
+        if where is not None or weights is not None:
+            op, x, given, _ = resolve(op, x, None, None, where, weights, None)
+            arrays = dict(zip(op.arrays[-len(given) :], given))
+        shape, count = _outputs_and_count(x.shape, self.axis)
+        if count:
+            own_sizes = self.skipna or bool(arrays) or hasattr(x, "mask")
+            self._add(op, x, self.axis, self._state_for(shape, own_sizes), **arrays)
+            self._seen += count
+            self._is_weighted |= weights is not None
         return self
+
+    def _as_operands(self) -> tuple[Array, dict[str, Array]]:
+        """x and the other arrays by which an op reads the state."""
+        pivot = self._state["pivot"]
+        state = {"size": np.broadcast_to(float(self._seen), pivot.shape)} | self._state
+        return pivot, {f"own_{name}": state[name] for name in ("size", "unit", "offset", "m2")}
 
     def merge(self, other: Moments) -> Moments:
         """Take in all that `other` has seen, and return self."""
         if not isinstance(other, Moments):
             raise TypeError(f"other must be a Moments, not {type(other).__name__}")
-        if other.count:
-            self._add(_finish(_STATE, other._states), other.count)
+        if other._seen:
+            pivot, arrays = other._as_operands()
+            state = self._state_for(pivot.shape, "size" in other._state)
+            self._add(running.add_state, pivot, (), state, **arrays)
+            self._seen += other._seen
+            self._is_weighted |= other._is_weighted
         return self
 
-    def _read(self, op: Op, correction: float) -> Any:
-        correction = number(correction, "correction")
-        return _finish(op, self._states, correction)[0][()] if self.count else np.float64("nan")
+    def _read(self, which: int, correction: float) -> Any:
+        scalars = (number(correction, "correction"), which)
+        if not self._seen:
+            return np.float64("nan")
+        pivot, arrays = self._as_operands()
+        return run(running.read_state, pivot, (), False, None, scalars, tuple(arrays.values()))
 
     def mean(self) -> Any:
-        return self._read(moments.mean_var, 0)
+        return self._read(0, 0)
 
     def var(self, *, correction: float = 0) -> Any:
-        return self._read(moments.var, correction)
+        return self._read(1, correction)
 
     def std(self, *, correction: float = 0) -> Any:
-        return self._read(moments.std, correction)
+        return self._read(2, correction)
 
     def __repr__(self) -> str:
-        return f"Moments(axis={self.axis}, count={self.count})"
+        return f"Moments(axis={self.axis}{', skipna=True' * self.skipna}, count={self.count})"
 
     def __getstate__(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"format": FORMAT, "count": self.count}
-        saved["axis"] = np.array(_ALL_AXES) if self.axis is None else np.array(self.axis, "int64")
-        if self.count:
-            saved |= zip(_FIELDS, _finish(_STATE, self._states))
-        return saved
+        return {
+            "format": FORMAT,
+            "count": self._seen,
+            "axis": np.array(_ALL_AXES) if self.axis is None else np.array(self.axis, "int64"),
+            "skipna": self.skipna,
+            "weighted": self._is_weighted,
+            "own_sizes": "size" in self._state,
+            **self._state,
+        }
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
-        if saved["format"] not in (1, FORMAT):
+        if saved["format"] not in range(1, FORMAT + 1):
             raise ValueError(f"it has format {saved['format']}; upgrade tvm_reduce to read it")
         if saved["format"] == 1:
             saved = {"axis": np.array(_ALL_AXES), **saved}
+        if saved["format"] < 3:
+            saved = {**saved, **dict.fromkeys(("skipna", "weighted", "own_sizes"), False)}
+            saved["m2_rest"] = np.zeros_like(saved.get("m2", 0))
         axis = saved["axis"].tolist()
         self.axis = None if axis == _ALL_AXES else tuple(axis) if isinstance(axis, list) else axis
-        self._count = int(saved["count"])
-        self._levels = (
-            [[np.asarray(saved[name], dtype) for name, dtype in _FIELDS.items()]]
-            if self._count
-            else []
+        self.skipna, self._is_weighted = bool(saved["skipna"]), bool(saved["weighted"])
+        self._seen, names = (
+            int(saved["count"]),
+            Running._fields if saved["own_sizes"] else _SHARED_FIELDS,
         )
+        # Copied, since updates write to them and `copy.copy` passes them on as they are.
+        self._state = {
+            name: np.array(saved[name], "float64", order="C") for name in names if self._seen
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to `path`, in NumPy's .npz format. A crash leaves the old file whole."""

@@ -11,7 +11,7 @@ from ..ops.layers import (
     rms_norm as RMS_NORM,
 )
 from ..ops.softmax import log_softmax as LOG_SOFTMAX, softmax as SOFTMAX
-from ..runtime.dispatch import run
+from ..runtime.dispatch import run, run_keywords
 from .types import Axis, gives_same_kind
 
 _NORMALIZERS = exact_choices("normalize")
@@ -19,15 +19,19 @@ _GROUPS = Form.GROUPS  # Looking up a member takes a tenth of a small call.
 
 
 @gives_same_kind
-def log_softmax(x: Any, axis: Axis = -1, *, out: Any = None) -> Any:
+def log_softmax(
+    x: Any, axis: Axis = -1, *, out: Any = None, dtype: Any = None, where: Any = None
+) -> Any:
     """`(x - max) - log(sum(exp(x - max)))`. Logits of -inf are masks."""
-    return run(LOG_SOFTMAX, x, axis, False, out)
+    return run_keywords(LOG_SOFTMAX, x, axis, False, out, (), dtype, where)
 
 
 @gives_same_kind
-def softmax(x: Any, axis: Axis = -1, *, out: Any = None) -> Any:
+def softmax(
+    x: Any, axis: Axis = -1, *, out: Any = None, dtype: Any = None, where: Any = None
+) -> Any:
     """`exp(x - max) / sum(exp(x - max))`. Logits of -inf are masks."""
-    return run(SOFTMAX, x, axis, False, out)
+    return run_keywords(SOFTMAX, x, axis, False, out, (), dtype, where)
 
 
 @gives_same_kind

@@ -13,7 +13,7 @@ from filelock import FileLock
 from wheel.wheelfile import WheelFile
 
 from ..dtypes import ITEMSIZE
-from ..ops.declare import OPS
+from ..ops.declare import OPS, op_named
 from ..store import bundle
 from ..store.bundle import Bundle
 from ..store.files import write_whole
@@ -77,7 +77,7 @@ def pairs_in(target: Bundle) -> list[Pair]:
     """What it was built for. Format 1 says that only in its file names."""
     if target.library:
         found = [(op, dtype) for op, dtypes in target.entry["ops"].items() for dtype in dtypes]
-        return [(OPS[op], dtype) for op, dtype in found]
+        return [(op_named(op), dtype) for op, dtype in found]
     names = (_FIRST_FORMAT_FILE.match(name) for name in target.entry["files"])
     known = dict.fromkeys((OPS[name[1]], name[2]) for name in names if name and name[1] in OPS)
     # A kernel may serve an op that leaves its integers to another.

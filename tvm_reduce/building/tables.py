@@ -25,7 +25,7 @@ from .catalogue import copies_for
 MOST_PARAMETERS, MOST_CHOICES, MOST_WORDS, MOST_FLAGS, USAGE_BYTES = 12, 8, 3, 64, 128
 _ARRAY, _AXIS, _GROUP_COUNT, _NUMBER = range(4)
 _KINDS = {"axis": _AXIS, "channel_axis": _AXIS, "num_groups": _GROUP_COUNT}
-_NOT_EXPORTED = ("keepdims", "ddof", "out")
+_NOT_EXPORTED = ("keepdims", "ddof", "out", "dtype", "where", "weights", "initial")
 _PLACEHOLDER = 0x7AB1_E5C0_DE00_0000
 """Plus a symbol's number, this stands for its address in a packed struct."""
 _HEAD = """#include <stdlib.h>

@@ -83,7 +83,8 @@ class Program:
         # The result may be x itself, so only the last fold to read x may write it.
         term = self.sweeps[-1].folds[-1].args[0]
         below = walk([result], stop=lambda v: v is term or v.level < Level.ELEMENT)
-        read = [v for v in below if v.level is Level.ELEMENT and (v is term or v.op == "operand")]
+        full_size = [each.name for each in self.inputs if each.role is Role.ELEMENT]
+        read = [v for v in below if v is term or (v.op == "operand" and v.detail in full_size)]
         return term if read == [term] and term.args and term.dtype == dtype else None
 
     @cached_property

@@ -109,6 +109,10 @@ def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
     return Value("select", typed.dtype, (condition, typed.like(yes), typed.like(no)))
 
 
+def where_each(condition: Value, yes: Iterable[Value], no: Iterable[Value | float]) -> list[Value]:
+    return [where(condition, *pair) for pair in zip(yes, no, strict=True)]
+
+
 def sqrt(x: Value) -> Value:
     return Value("sqrt", x.dtype, (x,))
 

@@ -1,5 +1,5 @@
 """The ops, a file per family. Importing a family declares its ops."""
 
-from . import extremes, layers, losses, moments, norms, softmax, sums
+from . import extremes, layers, losses, moments, norms, running, softmax, sums
 
-__all__ = ["extremes", "layers", "losses", "moments", "norms", "softmax", "sums"]
+__all__ = ["extremes", "layers", "losses", "moments", "norms", "running", "softmax", "sums"]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Annotated, Any, NamedTuple
 
-from ..dtypes import FLOATS, INTEGERS
+from ..dtypes import FLOATS, INTEGERS, ITEMSIZE
 from ..expr.program import Role
 from ..expr.values import Value
 
@@ -17,6 +17,14 @@ class Argument(NamedTuple):
     role: Role
     dtype: str | None = None  # None follows x
     lowest: float = -math.inf
+    is_optional: bool = False  # only those variants of an op have it that are `given` its name
+    broadcasts: bool = False  # against x, by NumPy's rule
+
+
+class Group(NamedTuple):
+    """An argument that `make` builds from its own arguments, which are the op's too."""
+
+    make: Callable[..., Any]
 
 
 Element = Annotated[Value, Argument(Role.ELEMENT)]
@@ -26,6 +34,8 @@ Parameter = Annotated[Value, Argument(Role.PARAMETER)]
 Scalar = Annotated[Value, Argument(Role.SCALAR, "float64")]
 NotNegative = Annotated[Value, Argument(Role.SCALAR, "float64", 0)]
 Integer = Annotated[Value, Argument(Role.SCALAR, "int64")]
+WIDENED = "widened"
+"""The word for a variant that reads x as it is, but works in float64."""
 
 
 class Form(IntEnum):
@@ -37,9 +47,17 @@ class Form(IntEnum):
     GROUPS = 3  # The same within groups of channels, and axis 0 is not reduced either.
 
 
-def arguments(function: Callable[..., Any]) -> dict[str, Argument]:
+def annotated(function: Callable[..., Any]) -> dict[str, Argument | Group]:
     hints = function.__annotations__.items()
     return {name: hint.__metadata__[0] for name, hint in hints if hasattr(hint, "__metadata__")}
+
+
+def arguments(function: Callable[..., Any]) -> dict[str, Argument]:
+    """With those of its groups."""
+    found: dict[str, Argument] = {}
+    for name, each in annotated(function).items():
+        found |= arguments(each.make) if isinstance(each, Group) else {name: each}
+    return found
 
 
 def number(value: Any, name: str, lowest: float = -math.inf) -> float:
@@ -115,7 +133,7 @@ class Op:
     defaults: Mapping[str, float] = field(default_factory=dict)
     """What stands in for an array that is left out."""
     updates: tuple[str, ...] = ()
-    """The inputs that the results after the first replace."""
+    """The inputs that the last results replace."""
     empty: tuple[float, ...] | None = None
     """Its results over no elements. Without them a reduction raises, and a map gives zeros."""
     empty_if_negative: tuple[float, ...] | None = None
@@ -132,6 +150,12 @@ class Op:
     saved_results: int = 0
     formerly: str = ""
     """Another name under which programs have stored it."""
+    refusal: str = ""
+    """The message of the ValueError that Python raises if a result is -1."""
+    companions: tuple[str, ...] = ()
+    """Further ops that are built ahead of time along with it."""
+    words: tuple[str, ...] = ()
+    """What sets this variant apart from the declared op: see `given`."""
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -140,10 +164,39 @@ class Op:
         return op_named, (self.name,)
 
     def __post_init__(self) -> None:
-        of = arguments(self.statistic.of) if self.statistic else {}
-        self.arguments = of | arguments(self.finish)
+        declared = (arguments(self.statistic.of) if self.statistic else {}) | arguments(self.finish)
+        self.optional = [name for name, each in declared.items() if each.is_optional]
+        required = [name for name in declared if name not in self.optional]
+        names = required + [name for name in self.optional if name in self.words]
+        self.arguments = {name: declared[name] for name in names}
         self.scalars = [name for name, each in self.arguments.items() if each.role is Role.SCALAR]
         self.arrays = [name for name in self.arguments if name not in self.scalars]
+        self.updated = [name for name in self.updates if name in self.arguments]
+        self.result_dtype = next((word for word in self.words if word in ITEMSIZE), None)
+
+    @property
+    def declared(self) -> Op:
+        """The op that this is a variant of, or else itself."""
+        return OPS[self.name.partition("(")[0]]
+
+    def given(self, *words: str) -> Op:
+        """The variant that also has these optional arguments, is WIDENED, or gives this dtype.
+
+        It passes over the names of arguments that it does not declare.
+        """
+        base = self.declared
+        own = tuple(w for w in (*base.optional, WIDENED, *ITEMSIZE) if w in (*self.words, *words))
+        name = f"{base.name}({','.join(own)})"
+        if own and name not in _VARIANTS:
+            other, needed = base.on_integers, set(own) & set(base.optional)
+            variant = replace(
+                base,
+                name=name,
+                words=own,
+                on_integers=other.given(*own) if other and needed <= set(other.optional) else None,
+            )
+            _VARIANTS.setdefault(name, variant)
+        return _VARIANTS[name] if own else base
 
     def checked(self, scalars: Sequence[Any]) -> tuple[float, ...]:
         pairs = zip(scalars, self.scalars)
@@ -153,17 +206,24 @@ class Op:
         """The op whose kernels run."""
         if dtype not in self.dtypes:
             raise TypeError(f"{self.name} does not take dtype {dtype}")
-        return self if dtype in FLOATS else self.on_integers or self
+        own = self if dtype in FLOATS else self.on_integers or self
+        return own.declared.given(*(word for word in own.words if word != own.result_dtype))
 
 
 OPS: dict[str, Op] = {}
 FUNCTIONS: dict[str, list[Op]] = {}
 """The ops behind each public function."""
 _FORMER_NAMES: dict[str, str] = {}
+_VARIANTS: dict[str, Op] = {}
 
 
 def op_named(name: str) -> Op:
-    return OPS[_FORMER_NAMES.get(name, name)]
+    """Raises KeyError if there is none."""
+    base, _, words = name.partition("(")
+    found = OPS[_FORMER_NAMES.get(base, base)].given(*words.rstrip(")").split(","))
+    if words and found.name != name:
+        raise KeyError(name)
+    return found
 
 
 def choose(function: str, value: Any) -> Op:

@@ -2,12 +2,25 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+from ..expr.program import Role
 from ..expr.values import ORIGIN, POSITION, Value, fold, identity, isnan, where
-from .declare import OPS, Element, Op, Statistic, op, statistic
+from .declare import OPS, Argument, Element, Group, Op, Statistic, op, statistic
 from .gradients import Backward, Tensor, from_slopes
+from .selection import Chosen, Selection
 from .sums import Plain
+
+INITIAL = ("initial_high", "initial_low")
+"""The halves of the bits of `initial`, as int64 or float64. A scalar holds only 53 bits."""
+Half = Annotated[Value | None, Argument(Role.SCALAR, "int64", is_optional=True)]
+
+
+def _joined(initial_high: Half, initial_low: Half) -> Value | None:
+    return initial_high and initial_low and (initial_high << 32) + initial_low
+
+
+InitialBits = Annotated[Value | None, Group(_joined)]
 
 
 def magnitude(kind: str, x: Value) -> Value:
@@ -21,18 +34,39 @@ def extreme(kind: str, x: Value) -> Value:
     return where(isnan(magnitude("max", x)), math.nan, best) if x.is_float else best
 
 
-def _extreme(kind: str) -> Statistic:
-    def of(x: Element) -> Plain:
-        return Plain(extreme(kind, x))
+def _losing(kind: str, x: Value, chosen: Selection) -> Value:
+    """x, where no element that is left out can win."""
+    is_bool = x.op == "min"
+    return chosen.filled(x, int(kind == "min") if is_bool else identity(kind, x.dtype))
 
-    return statistic(f"{kind}imum", of, lambda parts: of(parts.value))
+
+def _extreme(kind: str) -> Statistic:
+    def of(x: Element, chosen: Chosen) -> Plain:
+        return Plain(extreme(kind, _losing(kind, x, chosen)))
+
+    return statistic(f"{kind}imum", of, lambda parts: of(parts.value, Selection()))
 
 
 def _extreme_present(kind: str) -> Statistic:
-    def of(x: Element) -> Plain:
+    def of(x: Element, chosen: Chosen) -> Plain:
+        x = chosen.filled(x, math.nan)
         return Plain(where(isnan(magnitude("min", x)), math.nan, fold(kind, x)))
 
-    return statistic(f"present_{kind}imum", of, lambda parts: of(parts.value))
+    return statistic(f"present_{kind}imum", of, lambda parts: of(parts.value, Selection()))
+
+
+def _finish(kind: str, skips_nan: bool) -> Callable[..., Value]:
+    def finish(state: Plain, bits: InitialBits) -> Value:
+        value = state.value
+        if bits is None:
+            return value
+        initial = value.like(bits.view("float64") if value.is_float else bits)
+        better = initial.at_least(value) if kind == "max" else initial.at_most(value)
+        if not value.is_float:
+            return better
+        return where(isnan(value if skips_nan else initial), initial, better)
+
+    return finish
 
 
 class Range(NamedTuple):
@@ -40,8 +74,8 @@ class Range(NamedTuple):
     high: Value
 
 
-def _range(x: Element) -> Range:
-    return _merge_ranges(Range(x, x))
+def _range(x: Element, chosen: Chosen) -> Range:
+    return _merge_ranges(Range(_losing("min", x, chosen), _losing("max", x, chosen)))
 
 
 def _merge_ranges(parts: Range) -> Range:
@@ -53,53 +87,75 @@ class Located(NamedTuple):
     place: Value
 
 
-def _located(kind: str) -> Statistic:
+_NOWHERE = identity("min", "int64")
+"""The place of the extreme of no elements."""
+
+
+def _located(kind: str, skips_nan: bool) -> Statistic:
     def merge(parts: Located) -> Located:
         x, place = parts
-        best = extreme(kind, x)
+        best = fold(kind, x) if skips_nan else extreme(kind, x)
 
         def first(hit: Value, when: Value | None = None) -> Value:
             return fold("min", where(hit, place, identity("min", place.dtype)), when=when)
 
         found = first(x.equals(best))
-        if x.is_float:
+        if x.is_float and not skips_nan:
             found = where(isnan(best), first(isnan(x), when=isnan(best)), found)
         return Located(best, found)
 
-    def of(x: Element) -> Located:
-        best, position = merge(Located(x, POSITION))
+    def of(x: Element, chosen: Chosen) -> Located:
+        nowhere = identity("min", POSITION.dtype)
+        best, position = merge(Located(_losing(kind, x, chosen), chosen.filled(POSITION, nowhere)))
+        if skips_nan or chosen.left_out:
+            return Located(best, where(position < nowhere, ORIGIN + position, _NOWHERE))
         return Located(best, ORIGIN + position)
 
-    return statistic(f"first_{kind}imum", of, merge, "search")
+    return statistic(f"first_{'present_' * skips_nan}{kind}imum", of, merge, "search")
+
+
+def _place(state: Located, chosen: Chosen) -> Value:
+    """0 if all is masked, as in NumPy."""
+    return where(state.place < _NOWHERE, state.place, 0) if chosen.left_out else state.place
+
+
+def _place_of_present(state: Located) -> Value:
+    return where(state.place < _NOWHERE, state.place, -1)
 
 
 def share_of_ties(call: Backward, x: Tensor, extreme: Tensor) -> Tensor:
-    tied = (x == extreme) | (x.isnan() & extreme.isnan())
-    return tied / call.count(tied)
+    tied = call.if_used((x == extreme) | (x.isnan() & extreme.isnan()))
+    return tied / call.count(tied).clamp(min=1)
 
 
-def _slope(name: str, skips_nan: bool = False) -> Callable[[Backward], Tensor]:
+def _slope(name: str) -> Callable[[Backward], Tensor]:
     def slope(call: Backward) -> Tensor:
-        x = call.x
-        share = share_of_ties(call, x, call.along(OPS[name], x.detach()) if x.numel() else x)
-        return share.masked_fill(x.isnan(), 0) if skips_nan else share
+        x, own = call.x, OPS[name].given(*INITIAL) if call.scalars else OPS[name]
+        return share_of_ties(
+            call, x, call.along(own, x.detach(), *call.scalars) if x.numel() else x
+        )
 
     return slope
 
 
-def _declare(kind: str) -> tuple[Op, Op, Op]:
-    """The extreme, the one that skips NaN, and its index."""
+def _declare(kind: str) -> tuple[Op, Op, Op, Op]:
+    """The extreme and its index, each with the form that skips NaN."""
     present = f"nan{kind}"
-    gradient = from_slopes(_slope(kind))
-    plain = op(_extreme(kind), name=kind, gradient=gradient)(lambda state: state.value)
-    gradient = from_slopes(_slope(present, skips_nan=True))
+    plain = op(_extreme(kind), name=kind, gradient=from_slopes(_slope(kind)))(_finish(kind, False))
+    gradient = from_slopes(_slope(present), skips_nan=True)
     skipping = op(_extreme_present(kind), name=present, on_integers=plain, gradient=gradient)
-    index = op(_located(kind), name=f"arg{kind}")(lambda state: state.place)
-    return plain, skipping(plain.finish), index
+    index = op(_located(kind, False), name=f"arg{kind}")(_place)
+    present_index = op(
+        _located(kind, True),
+        name=f"nanarg{kind}",
+        on_integers=index,
+        refusal="x has an all-NaN slice, which has no index",
+    )
+    return plain, skipping(_finish(kind, True)), index, present_index(_place_of_present)
 
 
-max_, nanmax, argmax = _declare("max")
-min_, nanmin, argmin = _declare("min")
+max_, nanmax, argmax, nanargmax = _declare("max")
+min_, nanmin, argmin, nanargmin = _declare("min")
 
 
 @op(

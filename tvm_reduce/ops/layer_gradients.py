@@ -1,11 +1,22 @@
 """The gradients of layer, group, RMS and batch norm."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from ..dtypes import FLOATS
-from ..expr.values import EXTENT, SIZE, Value, fma, fold, total, where
-from .declare import OPS, Element, Form, Gradient, Parameter, PerOutput, Scalar, op, statistic
+from ..expr.values import EXTENT, SIZE, Value, fma, fold, total, where, where_each
+from .declare import (
+    OPS,
+    Element,
+    Form,
+    Gradient,
+    Group,
+    Parameter,
+    PerOutput,
+    Scalar,
+    op,
+    statistic,
+)
 from .gradients import Backward, Tensor, first_two_inputs
 from .sums import add_fields
 
@@ -22,6 +33,22 @@ class Standardizer(NamedTuple):
 
     def centred(self, x: Value) -> Value:
         return fma(x, self.scale, -self.pivot) - self.offset
+
+
+def _of_outputs(
+    scale: PerOutput, pivot: PerOutput, offset: PerOutput, factor: PerOutput
+) -> Standardizer:
+    return Standardizer(scale, pivot, offset, factor)
+
+
+def _of_parameters(
+    scale: Parameter, pivot: Parameter, offset: Parameter, factor: Parameter
+) -> Standardizer:
+    return Standardizer(scale, pivot, offset, factor)
+
+
+Saved = Annotated[Standardizer, Group(_of_outputs)]
+SavedAcross = Annotated[Standardizer, Group(_of_parameters)]
 
 
 class Projections(NamedTuple):
@@ -54,7 +81,7 @@ def _project(
     rest = fma(grad, weight, -pivot)
     careful = (pivot, *(total(t, is_level) for t in (rest, rest * standardized, standardized)))
     usual = (x.like(0), total(plain), total(plain * standardized), x.like(0))
-    return Projections(EXTENT, *(where(is_level, *pair) for pair in zip(careful, usual)))
+    return Projections(EXTENT, *where_each(is_level, careful, usual))
 
 
 def _merge_projections(parts: Projections) -> Projections:
@@ -65,28 +92,14 @@ def _merge_projections(parts: Projections) -> Projections:
     return Projections(total(parts.size), pivot, along_ones, along_x, total(parts.of_x))
 
 
-def _per_output(
-    x: Element,
-    grad: Element,
-    scale: PerOutput,
-    pivot: PerOutput,
-    offset: PerOutput,
-    factor: PerOutput,
-) -> Projections:
-    return _project(grad, 1, x, Standardizer(scale, pivot, offset, factor), 1)
+def _per_output(x: Element, grad: Element, by: Saved) -> Projections:
+    return _project(grad, 1, x, by, 1)
 
 
 def _weighted(
-    x: Element,
-    grad: Element,
-    scale: PerOutput,
-    pivot: PerOutput,
-    offset: PerOutput,
-    factor: PerOutput,
-    weight: Parameter,
-    centred: Scalar,
+    x: Element, grad: Element, by: Saved, weight: Parameter, centred: Scalar
 ) -> Projections:
-    return _project(grad, weight, x, Standardizer(scale, pivot, offset, factor), centred)
+    return _project(grad, weight, x, by, centred)
 
 
 class ParameterGradients(NamedTuple):
@@ -94,15 +107,8 @@ class ParameterGradients(NamedTuple):
     bias: Value
 
 
-def _per_parameter(
-    x: Element,
-    grad: Element,
-    scale: Parameter,
-    pivot: Parameter,
-    offset: Parameter,
-    factor: Parameter,
-) -> ParameterGradients:
-    standardized = Standardizer(scale, pivot, offset, factor).centred(x) * factor
+def _per_parameter(x: Element, grad: Element, by: SavedAcross) -> ParameterGradients:
+    standardized = by.centred(x) * by.factor
     return ParameterGradients(total(grad * standardized), total(grad))
 
 
@@ -126,19 +132,10 @@ _PER_PARAMETER = statistic(
     defaults=_UNLESS_GIVEN,
 )
 def norm_backward(
-    state: Projections,
-    x: Element,
-    grad: Element,
-    scale: PerOutput,
-    pivot: PerOutput,
-    offset: PerOutput,
-    factor: PerOutput,
-    weight: Parameter,
-    centred: Scalar,
+    state: Projections, x: Element, grad: Element, by: Saved, weight: Parameter, centred: Scalar
 ) -> Value:
     """For layer and group norm with `centred` 1, and for RMS norm with 0."""
-    by = Standardizer(scale, pivot, offset, factor)
-    return state.remove(grad, weight, x, by, centred) * (factor * scale)
+    return state.remove(grad, weight, x, by, centred) * (by.factor * by.scale)
 
 
 @op(
@@ -151,17 +148,9 @@ def norm_backward(
     defaults=_UNLESS_GIVEN,
 )
 def batch_norm_backward(
-    state: Projections,
-    x: Element,
-    grad: Element,
-    scale: PerOutput,
-    pivot: PerOutput,
-    offset: PerOutput,
-    factor: PerOutput,
-    weight: PerOutput,
+    state: Projections, x: Element, grad: Element, by: Saved, weight: PerOutput
 ) -> tuple[Value, ...]:
-    by = Standardizer(scale, pivot, offset, factor)
-    of_input = state.remove(grad, 1, x, by, 1) * (factor * scale * weight)
+    of_input = state.remove(grad, 1, x, by, 1) * (by.factor * by.scale * weight)
     return of_input, state.along_x, state.along_ones + state.pivot * SIZE
 
 

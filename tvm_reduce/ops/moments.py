@@ -8,16 +8,14 @@ is the data read again.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..dtypes import ITEMSIZE
 from ..expr.elementary import real, reciprocal_of_power
 from ..expr.values import (
-    EXTENT,
     SAMPLED,
     Value,
     any_nonzero,
-    count,
     fma,
     fold,
     isfinite,
@@ -25,36 +23,49 @@ from ..expr.values import (
     sqrt,
     total,
     where,
+    where_each,
 )
 from .declare import Element, Form, Op, Scalar, op, statistic
 from .gradients import Backward, Tensor, from_slopes, ratio
-from .sums import (
+from .selection import Selection, Weighed
+from .sums import half_deviation, integer_total, mean_slope, mean_slope_by_weight
+from .units import (
     bound,
     common_unit,
-    integer_total,
+    is_extreme,
     is_far,
     is_tame,
     may_have_left_range,
-    mean,
-    mean_slope,
-    nanmean,
+    rescaled,
     unit_for,
 )
 
 
 class Spread(NamedTuple):
-    """The mean is (pivot + offset) * unit, and the sum of squared deviations m2 * unit**2."""
+    """The mean is (pivot + offset) * unit, and the sum of squared deviations m2 * unit**2.
+
+    With weights, `size` is their sum and `total` that of the weighted elements. These two and
+    `m2` then count in `weight_unit` too.
+    """
 
     size: Value
     unit: Value
     pivot: Value
     offset: Value
     m2: Value
+    weight_unit: Value | None = None
+    total: Value | None = None
 
     def mean(self) -> Value:
-        return where(self.size > 0, (self.pivot + self.offset) * self.unit, math.nan)
+        if self.total is None:
+            return where(self.size > 0, (self.pivot + self.offset) * self.unit, math.nan)
+        # With a negative weight, only the plain sum means anything.
+        scaled = where(isnan(self.m2), self.total / self.size, self.pivot + self.offset)
+        return where(self.size.equals(0), math.nan, scaled * self.unit)
 
     def scaled_variance(self, correction: Value | float) -> Value:
+        if self.weight_unit:
+            correction = correction * reciprocal_of_power(self.weight_unit)
         freedom = self.m2.like(self.size) - correction
         return where((freedom > 0) & (self.size > 0), self.m2 / freedom, math.nan)
 
@@ -69,8 +80,12 @@ class Spread(NamedTuple):
         return fma(real(x), reciprocal_of_power(self.unit), -self.pivot) - self.offset
 
 
+def _divisor(size: Value) -> Value:
+    return where(size.equals(0), 1, size) if size.is_float else size.at_least(1)
+
+
 def _from_sums(size: Value, unit: Value, pivot: Value, first: Value, second: Value) -> Spread:
-    offset = first / size.at_least(1)
+    offset = first / _divisor(size)
     return Spread(size, unit, pivot, offset, first.like(0).at_least(second - first * offset))
 
 
@@ -78,21 +93,29 @@ def _finite_or_zero(x: Value) -> Value:
     return where(isfinite(x), x, 0)
 
 
-def _moments(x: Value, skip_nan: bool) -> Spread:
+def _guess_pivot(x: Value, chosen: Selection) -> Value:
+    sampled = (
+        fold("add", chosen.filled(x.like(1), 0), sample=True)
+        if chosen.left_out
+        else x.like(SAMPLED)
+    )
+    shrink = 2.0**-10  # A sample has fewer elements than this divides by, so it cannot overflow.
+    guess = fold("add", chosen.filled(x * shrink, 0), sample=True) * (1 / shrink / sampled)
+    peak = fold("max", abs(chosen.filled(x, 0)), sample=True)
+    # Zero is as good a pivot for data around zero, and keeps the mean of sparse data exact.
+    return _finite_or_zero(where(abs(guess) * 6 > peak, guess, 0))
+
+
+def _moments(x: Value, chosen: Selection) -> Spread:
     def present(term: Value) -> Value:
-        return where(isnan(x), 0, term) if skip_nan else term
+        return chosen.filled(term, 0)
 
     def sums(deviation: Value, when: Value | None = None) -> tuple[Value, Value]:
         deviation = present(deviation)
         return total(deviation, when), total(deviation * deviation, when)
 
-    sampled = fold("add", present(x.like(1)), sample=True) if skip_nan else x.like(SAMPLED)
-    shrink = 2.0**-10  # A sample has fewer elements than this divides by, so it cannot overflow.
-    guess = fold("add", present(x * shrink), sample=True) * (1 / shrink / sampled)
-    # Zero is as good a pivot for data around zero, and keeps the mean of sparse data exact.
-    pivot = _finite_or_zero(where(abs(guess) * 6 > fold("max", abs(x), sample=True), guess, 0))
+    pivot, size = _guess_pivot(x, chosen), chosen.size
     first, second = sums(x - pivot)
-    size = count(~isnan(x)) if skip_nan else EXTENT
     share = 1 / x.like(size.at_least(1))
     doubt = first * share * first > second * (2 / 3)
 
@@ -101,7 +124,7 @@ def _moments(x: Value, skip_nan: bool) -> Spread:
         varies = any_nonzero(present(x - pivot)) | is_far(abs(pivot), 0.25)
         odd = may_have_left_range(second, varies) | (abs(pivot) > bound(x, 0.25))
         odd = odd | (doubt & (second < bound(x, -0.25)))  # A better pivot leaves less still.
-        peak = fold("max", abs(x), when=odd)
+        peak = fold("max", abs(present(x)), when=odd)
         far = odd & is_far(peak, 0.25)
         unit = unit_for(peak, far)
         base, scaled = pivot * reciprocal_of_power(unit), x * reciprocal_of_power(unit)
@@ -109,14 +132,63 @@ def _moments(x: Value, skip_nan: bool) -> Spread:
         doubt = doubt | far
     better = _finite_or_zero(base + drift * share)
     again = sums(scaled - better, when=doubt)
-    chosen = (where(doubt, *pair) for pair in zip((better, *again), (pivot, first, second)))
-    return _from_sums(size, unit, *chosen)
+    kept = where_each(doubt, (better, *again), (pivot, first, second))
+    return _from_sums(size, unit, *kept)
+
+
+def _weighted_sums(deviation: Value, weight: Value, when: Value | None = None) -> list[Value]:
+    terms = (weight * deviation, weight * deviation * deviation)
+    return [total(term, when) for term in terms]
+
+
+def _weighted_with_care(x: Value, weight: Value, is_signed: Value, when: Value) -> list[Value]:
+    """The size, unit, pivot, two sums and weight's unit, however uneven the weights are.
+
+    The heaviest element lies within sqrt(n) deviations of the mean, so one step from it finds a
+    pivot that is close enough.
+    """
+    is_heaviest = weight.equals(fold("max", weight, when=when))
+    (unit, x), (weight_unit, weight) = rescaled(x, when), rescaled(weight, when)
+    anchor = _finite_or_zero(fold("max", where(is_heaviest, x, -math.inf), when=when))
+    size, drift = total(weight, when), total(weight * (x - anchor), when)
+    pivot = where(is_signed, 0, _finite_or_zero(anchor + drift / size))
+    return [size, unit, pivot, *_weighted_sums(x - pivot, weight, when), weight_unit]
+
+
+def _weighted_moments(x: Value, chosen: Selection, weight: Value) -> Spread:
+    pivot = _guess_pivot(x, chosen)
+    deviation, is_signed = chosen.filled(x - pivot, 0), fold("min", weight) < 0
+    narrow = (total(weight), *_weighted_sums(deviation, weight))
+    size, first, second, base = (each.astype("float64") for each in (*narrow, pivot))
+    offset = first / _divisor(size)
+
+    def is_off(share: float, ratio: float) -> Value:
+        """Whether the pivot costs the variance that share of its sum, or outweighs the mean."""
+        return (first * offset > second * share) | (abs(base) > abs(base + offset) * ratio)
+
+    needs_care = is_signed | is_off(1 - 1e-4, 1000) | is_extreme(base * base, ~pivot.equals(0))
+    needs_care |= is_extreme(narrow[0], size > 0) | is_extreme(narrow[2], any_nonzero(deviation))
+    doubt, better = is_off(2 / 3, 8), x.like(base + offset)
+    again = (better, *_weighted_sums(chosen.filled(x - better, 0), weight, doubt))
+    kept = where_each(doubt, again, (pivot, *narrow[1:]))
+    careful = _weighted_with_care(chosen.filled(x, 0), weight, is_signed, needs_care)
+    size, unit, pivot, first, second, weight_unit = where_each(
+        needs_care, careful, (size, 1, *kept, 1)
+    )
+    state = _from_sums(size, unit, pivot, first, where(is_signed, math.nan, second))
+    return state._replace(weight_unit=weight_unit, total=fma(pivot, size, first))
 
 
 def merge_moments(parts: Spread) -> Spread:
     """Chan's formula, for any number of parts at once."""
     blank = parts.pivot.equals(0) & parts.offset.equals(0) & parts.m2.equals(0)
     unit, factor = common_unit(parts.unit, blank)
+    weighted = {}
+    if parts.weight_unit and parts.total:
+        is_empty = parts.size.equals(0) & parts.m2.equals(0)
+        weight_unit, share = common_unit(parts.weight_unit, is_empty)
+        weighted = {"weight_unit": weight_unit, "total": total(parts.total * share * factor)}
+        parts = parts._replace(size=parts.size * share, m2=parts.m2 * share)
     size, weight = total(parts.size), parts.m2.like(parts.size)
 
     def from_pivot(pivot: Value) -> Value:
@@ -124,56 +196,57 @@ def merge_moments(parts: Spread) -> Spread:
 
     pivot = unit.like(0)
     for _ in range(2):  # The second round lands within a unit in the last place of the mean.
-        pivot = _finite_or_zero(pivot + total(weight * from_pivot(pivot)) / size.at_least(1))
+        pivot = _finite_or_zero(pivot + total(weight * from_pivot(pivot)) / _divisor(size))
     gap = from_pivot(pivot)
     second = total(weight * gap * gap + parts.m2 * factor * factor)
-    return _from_sums(size, unit, pivot, total(weight * gap), second)
+    return _from_sums(size, unit, pivot, total(weight * gap), second)._replace(**weighted)
 
 
-def _of_bytes(x: Value) -> Spread:
+def _of_bytes(x: Value, chosen: Selection) -> Spread:
     """Exact, so the pivot can be taken out afterwards."""
-    wide = x.astype("int32")
+    wide, size = chosen.filled(x, 0).astype("int32"), chosen.size
     first, second = integer_total(wide), integer_total(wide * wide)
-    pivot = (real(first) / EXTENT + 256.5).astype("int64") - 256  # The nearest integer.
-    drift = first - pivot * EXTENT
+    pivot = (real(first) / _divisor(size) + 256.5).astype("int64") - 256  # The nearest integer.
+    drift = first - pivot * size
     sums = map(real, (pivot, drift, second - pivot * (first + drift)))
-    return _from_sums(EXTENT, real(x).like(1), *sums)
+    return _from_sums(size, real(x).like(1), *sums)
 
 
-def _all(x: Element) -> Spread:
-    return _of_bytes(x) if ITEMSIZE[x.dtype] == 1 else _moments(real(x), skip_nan=False)
+def _all(x: Element, chosen: Weighed) -> Spread:
+    if chosen.weight:
+        return _weighted_moments(real(x), chosen, chosen.filled(chosen.weight, 0))
+    return _of_bytes(x, chosen) if ITEMSIZE[x.dtype] == 1 else _moments(real(x), chosen)
 
 
-def _present(x: Element) -> Spread:
-    return _moments(x, skip_nan=True)
+def _present(x: Element, chosen: Weighed) -> Spread:
+    return _all(x, chosen.without_nan(x))
 
 
 MOMENTS = statistic("moments", _all, merge_moments, "moments")
 PRESENT_MOMENTS = statistic("present_moments", _present, merge_moments, "moments")
 
 
-def _half_deviation(call: Backward, centre: Op) -> Tensor:
-    """Halved, no deviation overflows."""
-    half = call.x / 2
-    for _ in range(2):  # Twice, as the mean is rounded and x may be far from zero.
-        half = half - call.along(centre, half)
-    return half
+def _freedom(call: Backward) -> Tensor:
+    return call.if_any(call.x.new_ones(()) * (call.total_weight - call.scalars[0]), 1)
 
 
-def _slope(call: Backward, skips_nan: bool, is_root: bool) -> Tensor:
+def _own_result(call: Backward, root: bool) -> Tensor:
+    own = (nanstd if root else nanvar) if call.skips_nan else (std if root else var)
+    return call.if_any(call.along(own, call.x, *call.scalars), 0)
+
+
+def _slope(call: Backward, is_root: bool = False) -> Tensor:
     """Of a variance, or of its root."""
-    x, (correction,) = call.x, call.scalars
-    half = _half_deviation(call, nanmean if skips_nan else mean)
-    half = half.masked_fill(x.isnan(), 0) if skips_nan else half
-    freedom = half.new_ones(()) * (
-        (call.count(~x.isnan()) if skips_nan else call.size) - correction
-    )
-    slope = (
-        ratio(half, call.along(call.op, x, correction)) / freedom * 2
-        if is_root
-        else half / freedom * 4
-    )
-    return slope.masked_fill(x.isnan(), 0) if skips_nan else slope
+    half = half_deviation(call)
+    term = ratio(half, _own_result(call, root=True)) if is_root else half
+    return term * (call.weight / _freedom(call)) * (2 if is_root else 4)
+
+
+def _slope_by_weight(call: Backward, is_root: bool = False) -> Tensor:
+    deviation, result = half_deviation(call) * 2, _own_result(call, is_root)
+    if is_root:
+        return (deviation * ratio(deviation, result) - result) / _freedom(call) / 2
+    return (deviation * deviation - result) / _freedom(call)
 
 
 def _variance(state: Spread, correction: Scalar) -> Value:
@@ -184,26 +257,32 @@ def _deviation(state: Spread, correction: Scalar) -> Value:
     return state.deviation(correction)
 
 
-def _declare(name: str, finish: Callable[..., Value], plain: Op | None = None) -> Op:
+def _declare(name: str, finish: Callable[..., Value], plain: Op | None = None, **facts: Any) -> Op:
     """Given the `plain` op, its form that skips NaN."""
-    slope = partial(_slope, skips_nan=bool(plain), is_root=finish is _deviation)
-    return op(
-        PRESENT_MOMENTS if plain else MOMENTS,
-        name=name,
-        on_integers=plain,
-        empty=(math.nan,),
-        gradient=from_slopes(slope, uses=("nanmean" if plain else "mean",)),
-    )(finish)
+    gradient = from_slopes(
+        partial(_slope, is_root=finish is _deviation),
+        by_weight=[partial(_slope_by_weight, is_root=finish is _deviation)],
+        skips_nan=bool(plain),
+        uses=("nanmean" if plain else "mean",),
+    )
+    of = PRESENT_MOMENTS if plain else MOMENTS
+    return op(of, name=name, on_integers=plain, empty=(math.nan,), gradient=gradient, **facts)(
+        finish
+    )
 
 
-var, std = _declare("var", _variance), _declare("std", _deviation)
-nanvar, nanstd = _declare("nanvar", _variance, var), _declare("nanstd", _deviation, std)
+var = _declare("var", _variance, companions=("add_batch",))
+nanvar = _declare("nanvar", _variance, var, companions=("add_present(size,size_rest)",))
+std = _declare("std", _deviation)
+nanstd = _declare("nanstd", _deviation, std)
 
 
 @op(
     MOMENTS,
     empty=(math.nan, math.nan),
-    gradient=from_slopes(mean_slope, lambda call: _slope(call, False, False), uses=("mean",)),
+    gradient=from_slopes(
+        mean_slope, _slope, by_weight=[mean_slope_by_weight, _slope_by_weight], uses=("mean",)
+    ),
 )
 def mean_var(state: Spread, correction: Scalar) -> tuple[Value, Value]:
     return state.mean(), state.variance(correction)
@@ -214,7 +293,7 @@ def mean_var(state: Spread, correction: Scalar) -> tuple[Value, Value]:
     form=Form.CHANNELS,
     wide=True,
     empty=(math.nan, 0),
-    gradient=from_slopes(mean_slope, lambda call: _half_deviation(call, mean) * 4, uses=("mean",)),
+    gradient=from_slopes(mean_slope, lambda call: half_deviation(call) * 4, uses=("mean",)),
 )
 def batch_norm_stats(state: Spread) -> tuple[Value, Value]:
     return state.mean(), state.m2 * state.unit * state.unit

@@ -19,7 +19,7 @@ from ..expr.elementary import (
     reciprocal_of_power,
     split_log,
 )
-from ..expr.values import Value, any_nonzero, count, fold, isfinite, isnan, sqrt, total, where
+from ..expr.values import Value, any_nonzero, fold, isfinite, isnan, sqrt, total, where
 from .declare import (
     OPS,
     Element,
@@ -34,18 +34,9 @@ from .declare import (
 )
 from .extremes import magnitude, share_of_ties
 from .gradients import Backward, Tensor, all_inputs, from_slopes, widened
-from .sums import (
-    Plain,
-    Scaled,
-    add_fields,
-    is_far,
-    is_tame,
-    may_have_left_range,
-    merge_scaled,
-    scaled_sum,
-    sum_,
-    unit_for,
-)
+from .selection import Chosen, Selection
+from .sums import Plain, Scaled, add_fields, merge_scaled, scaled_sum, sum_
+from .units import is_far, is_tame, may_have_left_range, unit_for
 
 Root = tuple[Value, Value]
 
@@ -65,8 +56,8 @@ def power_sum(x: Value, power: int) -> Scaled:
 
 
 def _power_sum(power: int) -> Statistic:
-    def of(x: Element) -> Scaled:
-        x = real(x)
+    def of(x: Element, chosen: Chosen) -> Scaled:
+        x = chosen.filled(real(x), 0)
         return scaled_sum(abs(x), is_tame(x)) if power == 1 else power_sum(x, power)
 
     return statistic(f"power_sum{power}", of, lambda parts: merge_scaled(parts, power))
@@ -78,16 +69,16 @@ def _cube_root(x: Value) -> Value:
     return where((x > 0) & isfinite(x), newton, x)
 
 
-def _nonzero(x: Element) -> Plain:
-    return Plain(count(~x.equals(0)))
+def _nonzero(x: Element, chosen: Chosen) -> Plain:
+    return Plain(chosen.without(x.equals(0)).size)
 
 
-def _largest(x: Element) -> Plain:
-    return Plain(magnitude("max", real(x)))
+def _largest(x: Element, chosen: Chosen) -> Plain:
+    return Plain(magnitude("max", chosen.filled(real(x), 0)))
 
 
-def _least(x: Element) -> Plain:
-    x = real(x)
+def _least(x: Element, chosen: Chosen) -> Plain:
+    x = chosen.filled(real(x), math.inf)
     return Plain(where(isnan(magnitude("max", x)), math.nan, magnitude("min", x)))
 
 
@@ -123,8 +114,9 @@ def _powers(x: Value, weight: Value | None, p: Value) -> Powers:
 
 
 def _general(name: str, wide: bool) -> Statistic:
-    def of(x: Element, ord: Scalar) -> Powers:
-        return _powers(x.astype("float64") if wide else real(x), None, ord)
+    def of(x: Element, ord: Scalar, chosen: Chosen) -> Powers:
+        x = x.astype("float64") if wide else real(x)
+        return _powers(chosen.filled(x, where(ord > 0, x.like(0), math.inf)), None, ord)
 
     def merge(parts: Powers, ord: Scalar) -> Powers:
         return _powers(parts.anchor, parts.total, ord)
@@ -166,14 +158,14 @@ def _slope(call: Backward) -> Tensor:
 
 
 def _normalize_gradient(call: Backward, grad: Tensor) -> Sequence[Tensor]:
-    grad, (order, eps) = widened(grad), call.scalars
+    grad, (order, eps) = call.if_used(widened(grad)), call.scalars
     norm = call.along(choose("vector_norm", order), call.x, order)
     divisor = norm.clamp(min=eps)
     along = call.along(sum_, grad * (call.x / divisor)) * (norm >= eps)
     found = (grad - along * _slope(call)) / divisor
     largest = largest_number(str(call.dtype).removeprefix("torch."))
     # At a zero norm, 1 / eps may not fit.
-    return [found.clamp(-largest, largest).where(norm < eps, found)]
+    return [call.if_used(found.clamp(-largest, largest).where(norm < eps, found))]
 
 
 def _declare(
@@ -206,7 +198,7 @@ def _declare(
         when=when,
         gradient=Gradient(_normalize_gradient, all_inputs, (*names, "sum"), is_composed=True),
     )
-    def normalize(state: Any, x: Element, ord: Scalar, eps: NotNegative) -> Value:
+    def normalize(state: Any, x: Element, ord: Scalar, eps: NotNegative, chosen: Chosen) -> Value:
         x = real(x)
         unit, root = root_of(state, ord)
         scale = reciprocal_of_power(unit)
@@ -214,13 +206,13 @@ def _declare(
             scale = reciprocal_of_power(power_of_two_below(x.like(unit * root)))
             root = root * unit * scale
         floor = floor_for(eps, x).at_least(x.like(eps) * scale)
-        return x * scale * (1 / root.like(floor).at_least(root))
+        return chosen.filled(x * scale * (1 / root.like(floor).at_least(root)), 0)
 
 
 SQUARES = _power_sum(2)
 _NONZERO = statistic("nonzero", _nonzero, add_fields)
-_LARGEST = statistic("largest", _largest, lambda parts: _largest(parts.value))
-_LEAST = statistic("least", _least, lambda parts: _least(parts.value), is_rare=True)
+_LARGEST = statistic("largest", _largest, lambda parts: _largest(parts.value, Selection()))
+_LEAST = statistic("least", _least, lambda parts: _least(parts.value, Selection()), is_rare=True)
 _BELOW_HALF = math.nextafter(0.5, 0)
 
 _declare("2", (2, 2), SQUARES, lambda state, _: (state.unit, sqrt(state.total)))

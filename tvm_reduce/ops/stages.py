@@ -8,7 +8,7 @@ from ..dtypes import HALVES, real_type, stored_as
 from ..expr.elementary import decode, encode
 from ..expr.program import Operand, Program, Role
 from ..expr.values import Level, Value, walk
-from .declare import OPS, Op, arguments
+from .declare import OPS, WIDENED, Group, Op, annotated
 
 
 class Stage(NamedTuple):
@@ -28,10 +28,16 @@ class Stage(NamedTuple):
         return _trace(*self)
 
     @property
+    def broadcasting(self) -> list[str]:
+        """Its inputs that broadcast against x."""
+        own = (each.name for each in self.program.inputs if each.name in self.op.arguments)
+        return [name for name in own if self.op.arguments[name].broadcasts]
+
+    @property
     def partial(self) -> "Stage":
         """The stage that reduces the same input to a state."""
         assert self.op.statistic
-        return self._replace(op=OPS[self.op.statistic.name])
+        return self._replace(op=OPS[self.op.statistic.name].given(*self.op.words))
 
     @property
     def finish(self) -> "Stage":
@@ -53,23 +59,29 @@ def _read(operand: Operand) -> Value:
     return decode(stored, operand.dtype)
 
 
-def _call(function: Callable[..., Any], given: dict[str, Value], *state: Any) -> Any:
-    return function(*state, **{name: given[name] for name in arguments(function)})
+def _arguments(function: Callable[..., Any], given: dict[str, Value]) -> list[Any]:
+    """An optional one that the op lacks is None."""
+    return [
+        each.make(*_arguments(each.make, given)) if isinstance(each, Group) else given.get(name)
+        for name, each in annotated(function).items()
+    ]
 
 
-def _operands(op: Op, dtype: str) -> list[Operand]:
+def _operands(op: Op, dtype: str, real: str) -> list[Operand]:
     """The arguments of `op` in order, with the dtypes in which kernels read them."""
     return [
-        Operand(name, role, fixed or (dtype if role is Role.ELEMENT else real_type(dtype)))
-        for name, (role, fixed, _) in op.arguments.items()
+        Operand(name, each.role, each.dtype or (dtype if each.role is Role.ELEMENT else real))
+        for name, each in op.arguments.items()
     ]
 
 
 def _results(op: Op, dtype: str, values: Iterable[Value], seen: str) -> dict[Operand, Value]:
     results = {}
-    for index, value in enumerate(values):
+    for index, value in enumerate(filter(None, values)):
         role = Role.ELEMENT if value.level is Level.ELEMENT else Role.OUTPUT
         stays_wide = op.wide and role is Role.OUTPUT
+        if value.is_float and not stays_wide:
+            value = value.astype(real_type(dtype))
         if value.dtype == seen and dtype in (*HALVES, "bool") and not stays_wide:
             results[Operand(f"result{index}", role, dtype)] = encode(value, dtype)
         else:
@@ -78,27 +90,31 @@ def _results(op: Op, dtype: str, values: Iterable[Value], seen: str) -> dict[Ope
 
 
 @cache
-def _state_of(of: Callable[..., Any], *given: Value) -> Any:
+def _state_of(of: Callable[..., Any], *given: Any) -> Any:
     """Ops and stages share this, the larger part of their tracing."""
     return of(*given)
 
 
 @cache
 def _trace(op: Op, dtype: str, part: str) -> Program:
-    known = _operands(op, dtype)
+    work = "float64" if WIDENED in op.words else dtype
+    known = _operands(op, dtype, real_type(work))
     given = {operand.name: _read(operand) for operand in known}
+    if work != dtype:
+        given["x"] = given["x"].astype(work)
     state, fields = [], []
     if op.statistic:
-        state = [_state_of(op.statistic.of, *(given[name] for name in arguments(op.statistic.of)))]
+        state = [_state_of(op.statistic.of, *_arguments(op.statistic.of, given))]
         if part != "whole":
             role = Role.ELEMENT if part == "finish" else Role.OUTPUT
-            fields = [Operand(field_name(i), role, each.dtype) for i, each in enumerate(state[0])]
+            present = filter(None, state[0])  # A state's last fields may be left at None.
+            fields = [Operand(field_name(i), role, each.dtype) for i, each in enumerate(present)]
             state = [type(state[0])(*map(_read, fields))]
         if part == "finish":
-            state = [_call(op.statistic.merge, given, *state)]
-    values = _call(op.finish, given, *state)
+            state = [op.statistic.merge(*state, *_arguments(op.statistic.merge, given))]
+    values = op.finish(*state, *_arguments(op.finish, given))
     values = values if isinstance(values, tuple) else (values,)
-    results = _results(op, dtype, values, given[known[0].name].dtype)
+    results = _results(op, work, values, given[known[0].name].dtype)
     unwanted = {"finish": Role.ELEMENT, "apply": Role.OUTPUT}.get(part)
     results = {operand: value for operand, value in results.items() if operand.role is not unwanted}
     if part != "whole":  # A whole kernel takes every argument, so its signature is the op's own.

@@ -1,4 +1,4 @@
-"""Sums and products that cannot overflow on the way, and the scaling that they share."""
+"""Sums and products that cannot overflow on the way."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,44 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dtypes import INTEGERS, ITEMSIZE
-from ..expr.elementary import power_of_two_below, real, reciprocal_of_power
-from ..expr.values import SIZE, Value, count, fold, isnan, total, unless, where
-from .declare import Element, op, statistic
-from .gradients import Backward, Tensor, from_slopes, nothing
-
-
-def is_tame(x: Value) -> bool:
-    """Whether x was widened from a type too narrow for its squares and cubes to leave range."""
-    return x.op == "cast"
-
-
-def bound(like: Value, reach: float) -> float:
-    """The power of two that lies a share `reach` of the way through a dtype's exponents."""
-    return 2.0 ** int(np.finfo(like.dtype).maxexp * reach)
-
-
-def is_far(size: Value, reach: float) -> Value:
-    return (size > bound(size, reach)) | ((size < bound(size, -reach)) & (size > 0))
-
-
-def may_have_left_range(powers: Value, nonzero: Value) -> Value:
-    """Whether a sum of powers is too large to merge, or so small that its terms lost digits."""
-    return (powers > bound(powers, 0.7)) | ((powers < bound(powers, -0.7)) & nonzero)
-
-
-def unit_for(peak: Value, needed: Value) -> Value:
-    """A power of two that brings `peak` near 1, or else 1."""
-    return where(needed, power_of_two_below(peak), 1)
-
-
-def common_unit(unit: Value, blank: Value) -> tuple[Value, Value]:
-    """The unit for a merge, and the factor that takes each part to it.
-
-    A `blank` part is all zeros, so its unit must not make the other parts underflow.
-    """
-    largest = fold("max", where(blank, 0, unit))
-    common = where(largest > 0, largest, 1)
-    return common, where(blank, 0, unit * reciprocal_of_power(common))
+from ..expr.elementary import real
+from ..expr.values import SIZE, Value, any_nonzero, fold, negative_zero, total, where, where_each
+from .declare import Element, Gradient, op, statistic
+from .gradients import Backward, Tensor, from_slopes, nothing, ratio
+from .selection import Chosen, Selection, Weighed
+from .units import common_unit, in_both_units, is_extreme, is_tame, rescaled
 
 
 class Scaled(NamedTuple):
@@ -77,32 +45,64 @@ def integer_total(term: Value) -> Value:
     return fold("add", term.astype("int32"), "int64")
 
 
-def _real_sum(x: Element) -> Scaled:
-    if ITEMSIZE[x.dtype] <= 2:
-        return Scaled(real(x).like(1), real(integer_total(x)))
-    return scaled_sum(real(x), is_tame(real(x)))
-
-
-REAL_SUM = statistic("real_sum", _real_sum, merge_scaled)
-
-
-class Present(NamedTuple):
-    """The scaled sum and the number of the elements that are not NaN."""
+class Sum(NamedTuple):
+    """The sum is total * unit * weight_unit. Its weights add up to size * weight_unit."""
 
     unit: Value
     total: Value
-    size: Value
+    size: Value | None = None  # None if every element counts
+    weight_unit: Value | None = None  # None without weights
+
+    def value(self) -> Value:
+        if self.weight_unit is None:
+            return self.total * self.unit
+        return in_both_units(self.total, self.unit, self.weight_unit)
+
+    def mean(self) -> Value:
+        mean = self.total / (self.size or SIZE) * self.unit
+        return (
+            where(self.size.equals(0), math.nan, mean) if self.size and self.weight_unit else mean
+        )
 
 
-def _present_sum(x: Element) -> Present:
-    return Present(*scaled_sum(unless(isnan(x), x), is_tame(x)), count(~isnan(x)))
+def _weighted_sum(x: Value, weight: Value) -> Sum:
+    """Both are 0 where an element is left out."""
+    plain, size = total(weight * x), total(weight)
+    doubt = is_extreme(plain, any_nonzero(x)) | is_extreme(size, ~size.equals(0))
+    (unit, x), (weight_unit, weight) = rescaled(x, doubt), rescaled(weight, doubt)
+    careful = (unit, total(weight * x, doubt), total(weight, doubt), weight_unit)
+    return Sum(*where_each(doubt, careful, (1, plain, size, 1)))
 
 
-def _merge_present(parts: Present) -> Present:
-    return Present(*merge_scaled(Scaled(parts.unit, parts.total)), total(parts.size))
+def _sum(x: Value, chosen: Selection) -> Sum:
+    if chosen.weight:
+        return _weighted_sum(chosen.filled(real(x), 0), chosen.filled(chosen.weight, 0))
+    size = chosen.left_out and chosen.size
+    if ITEMSIZE[x.dtype] <= 2:
+        return Sum(real(x).like(1), real(integer_total(chosen.filled(x, 0))), size)
+    term = chosen.filled(real(x), negative_zero(real(x)))  # With -0, that is a masked add.
+    return Sum(*scaled_sum(term, is_tame(term)), size)
 
 
-PRESENT_SUM = statistic("present_sum", _present_sum, _merge_present)
+def _merge_sums(parts: Sum) -> Sum:
+    if parts.size is None or parts.weight_unit is None:
+        return Sum(*merge_scaled(Scaled(parts.unit, parts.total)), parts.size and total(parts.size))
+    blank = parts.size.equals(0) & parts.total.equals(0)
+    weight_unit, factor = common_unit(parts.weight_unit, blank)
+    merged = merge_scaled(Scaled(parts.unit, parts.total * factor))
+    return Sum(*merged, total(parts.size * factor), weight_unit)
+
+
+def _real_sum(x: Element, chosen: Weighed) -> Sum:
+    return _sum(x, chosen)
+
+
+def _present_sum(x: Element, chosen: Weighed) -> Sum:
+    return _sum(x, chosen.without_nan(x))
+
+
+REAL_SUM = statistic("real_sum", _real_sum, _merge_sums)
+PRESENT_SUM = statistic("present_sum", _present_sum, _merge_sums)
 
 
 class Plain(NamedTuple):
@@ -121,8 +121,8 @@ def _exact_type(x: Value) -> str:
     return "uint64" if x.dtype.startswith("u") and x.op != "min" else "int64"
 
 
-def _integer_sum(x: Element) -> Plain:
-    result = _exact_type(x)
+def _integer_sum(x: Element, chosen: Chosen) -> Plain:
+    result, x = _exact_type(x), chosen.filled(x, 0)
     return Plain(
         (integer_total(x) if ITEMSIZE[x.dtype] <= 2 else total(x.astype(result))).astype(result)
     )
@@ -131,8 +131,10 @@ def _integer_sum(x: Element) -> Plain:
 INTEGER_SUM = statistic("integer_sum", _integer_sum, add_fields)
 
 
-def _product(x: Element) -> Plain:
-    return Plain(fold("mul", x.astype("float64" if x.is_float else _exact_type(x))))
+def _product(x: Element, chosen: Chosen) -> Plain:
+    return Plain(
+        fold("mul", chosen.filled(x, 1).astype("float64" if x.is_float else _exact_type(x)))
+    )
 
 
 PRODUCT = statistic("product", _product, lambda parts: Plain(fold("mul", parts.value)))
@@ -143,37 +145,63 @@ def exact_sum(state: Plain) -> Value:
     return state.value
 
 
-@op(REAL_SUM, on_integers=exact_sum, empty=(0,), gradient=from_slopes(lambda _: 1, saves=nothing))
-def sum_(state: Scaled) -> Value:
-    return state.total * state.unit
+def _of_sum(**facts: Any) -> Gradient:
+    return from_slopes(
+        lambda call: call.weight, by_weight=[lambda call: call.if_used(call.x)], **facts
+    )
+
+
+@op(REAL_SUM, on_integers=exact_sum, empty=(0,), gradient=_of_sum(saves=nothing))
+def sum_(state: Sum) -> Value:
+    return state.value()
 
 
 nansum = op(
-    PRESENT_SUM,
-    name="nansum",
-    on_integers=exact_sum,
-    empty=(0,),
-    gradient=from_slopes(lambda call: ~call.x.isnan()),
+    PRESENT_SUM, name="nansum", on_integers=exact_sum, empty=(0,), gradient=_of_sum(skips_nan=True)
 )(sum_.finish)
 
 
-def mean_slope(call: Backward) -> float:
-    return 1 / max(1, call.size)
+def half_deviation(call: Backward) -> Tensor:
+    """From the mean. Halved, no deviation overflows."""
+    half = call.x / 2
+    for _ in range(2):  # Twice, as the mean is rounded and x may be far from zero.
+        half = half - call.if_any(call.along(nanmean if call.skips_nan else mean, half), 0)
+    return call.if_used(half)
 
 
-@op(REAL_SUM, empty=(math.nan,), gradient=from_slopes(mean_slope, saves=nothing))
-def mean(state: Scaled) -> Value:
-    return state.total / SIZE * state.unit
+def mean_slope(call: Backward) -> Tensor:
+    return call.weight / call.if_any(call.total_weight, 1)
 
 
-def _nanmean_slope(call: Backward) -> Tensor:
-    present = ~call.x.isnan()
-    return present / call.count(present).clamp(min=1)
+def mean_slope_by_weight(call: Backward) -> Tensor:
+    return ratio(half_deviation(call), call.total_weight) * 2
 
 
-@op(PRESENT_SUM, on_integers=mean, empty=(math.nan,), gradient=from_slopes(_nanmean_slope))
-def nanmean(state: Present) -> Value:
-    return state.total / state.size * state.unit
+def _of_mean(**facts: Any) -> Gradient:
+    return from_slopes(mean_slope, by_weight=[mean_slope_by_weight], **facts)
+
+
+@op(REAL_SUM, empty=(math.nan,), gradient=_of_mean(saves=nothing))
+def mean(state: Sum) -> Value:
+    return state.mean()
+
+
+nanmean = op(
+    PRESENT_SUM,
+    name="nanmean",
+    on_integers=mean,
+    empty=(math.nan,),
+    gradient=_of_mean(skips_nan=True),
+)(mean.finish)
+
+
+def _present_count(x: Element, chosen: Chosen) -> Plain:
+    return Plain(chosen.without_nan(real(x)).size)
+
+
+@op(statistic("present_count", _present_count, add_fields), empty=(0,))
+def nancount(state: Plain) -> Value:
+    return state.value
 
 
 def _product_of_others(call: Backward) -> Tensor:

@@ -17,9 +17,15 @@ def _is_elsewhere(value: Any) -> bool:
     return foreign and value.__dlpack_device__()[0] != _DLPACK_CPU
 
 
+def dtype_name(dtype: Any) -> str:
+    """Of a tensor's dtype, or of anything that NumPy takes as one."""
+    if type(dtype).__module__ == "torch":
+        return str(dtype).rpartition(".")[2]
+    return dtype if isinstance(dtype, str) and dtype in ITEMSIZE else np.dtype(dtype).name
+
+
 def dtype_of(array: Any) -> str:
-    dtype = array.dtype
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+    return dtype_name(array.dtype)
 
 
 def plain(value: Any, name: str, is_written: bool = False) -> Any:

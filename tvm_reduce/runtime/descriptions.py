@@ -16,6 +16,7 @@ from ..schedules.space import (
     LONGEST_SHORT_ROW,
     PATTERN_NAMES,
     SIZES,
+    capacity_of,
     lanes_of,
     patterns_of,
     short_lengths_of,
@@ -34,7 +35,8 @@ from .signatures import (
     terms_of,
 )
 
-VARIANTS = LONGEST_SHORT_ROW + 8 * (len(PATTERN_NAMES) - 1)
+SHORT_VARIANTS = 2 * LONGEST_SHORT_ROW
+VARIANTS = SHORT_VARIANTS + 8 * (len(PATTERN_NAMES) - 1)
 _DECIDED = ("rows", "vectors", "block", "tile", "prefetch", "distance", "stream", "fixed")
 
 
@@ -125,11 +127,14 @@ class Description:
     ) -> tuple[Kernel, Decisions]:
         """Undoes the planner's `variant_of`."""
         stage = self.stages[number]
-        if variant < LONGEST_SHORT_ROW:
-            spread = any(each.role is Role.PARAMETER for each in stage.program.inputs)
-            kernel, streams = Kernel(stage, "short_rows", length=variant + 1, spread=spread), 0
+        if variant < SHORT_VARIANTS:
+            spread, shorter = divmod(variant, LONGEST_SHORT_ROW)
+            kernel, streams = (
+                Kernel(stage, "short_rows", length=shorter + 1, spread=bool(spread)),
+                0,
+            )
         else:
-            pattern, choices = divmod(variant - LONGEST_SHORT_ROW, 8)
+            pattern, choices = divmod(variant - SHORT_VARIANTS, 8)
             kernel = Kernel(
                 stage, PATTERN_NAMES[pattern + 1], SIZES[choices >> 2], 0, bool(choices & 2)
             )
@@ -141,9 +146,12 @@ class Description:
         spreads = range(1 + any(each.role is Role.PARAMETER for each in stage.program.inputs))
         for pattern in patterns_of(stage):
             if pattern == "short_rows":
-                yield from (length - 1 for length in short_lengths_of(stage))
+                # Only parameters that broadcast may differ between short rows.
+                own = spreads if stage.broadcasting else spreads[-1:]
+                for spread, length in product(own, short_lengths_of(stage)):
+                    yield LONGEST_SHORT_ROW * spread + length - 1
                 continue
-            first = LONGEST_SHORT_ROW + 8 * (PATTERN_NAMES.index(pattern) - 1)
+            first = SHORT_VARIANTS + 8 * (PATTERN_NAMES.index(pattern) - 1)
             for size, name in enumerate(sizes_of(stage, pattern)):
                 streams = (
                     stage.program.maps and self.decisions(Kernel(stage, pattern, name))["stream"]
@@ -179,6 +187,7 @@ class Description:
             "elements": mask(role is Role.ELEMENT for role in roles),
             "outputs": mask(role is Role.OUTPUT for role in roles),
             "parameters": mask(role is Role.PARAMETER for role in roles),
+            "broadcasts": mask(each.name in node.stage.broadcasting for each in program.inputs),
             "lead": roles.index(Role.ELEMENT),
             "scalars": len(program.scalars),
             "scalar_picks": padded(scalars, MOST_SCALARS),
@@ -197,6 +206,7 @@ class Description:
             "adds_float64": ("add", "float64") in folds,
             "cost": program.cost,
             "lanes": lanes_of(program, self.settings.cpu),
+            "capacity": capacity_of(stage),
             "state_bytes": sum(ITEMSIZE[each.dtype] for each in state),
         }
 

@@ -11,9 +11,10 @@ from ..ops.stages import Stage
 from . import compiled, loading  # noqa: F401  (the second gives the first its kernels)
 from .adapters import adapter_for
 from .arrays import Array, plain
+from .keywords import resolve
 
-__all__ = ["Site", "observed", "run", "run_converted", "run_stage", "trace_as"]
-run = compiled.run
+__all__ = ["Site", "observed", "run", "run_converted", "run_keywords", "run_stage", "trace_as"]
+run, run_keywords = compiled.run, compiled.run_keywords
 
 
 class Site(NamedTuple):
@@ -63,10 +64,29 @@ def run_converted(site: Site) -> Any:
 
 def _run_unusual(*arguments: Any) -> Any:
     site = Site(*arguments)
-    adapter = adapter_for(site.x)
-    if adapter is not None and adapter.takes(site):
-        return adapter.run(site)
+    for each in (site.x, *site.parameters) if site.op.words else (site.x,):
+        adapter = adapter_for(each)
+        if adapter is not None and adapter.takes(site):
+            return adapter.run(site)
     return run_converted(site)
+
+
+def _run_variant(
+    op: Op,
+    x: Any,
+    axis: Any,
+    option: Any,
+    out: Any,
+    scalars: tuple[Any, ...],
+    dtype: Any,
+    where: Any,
+    weights: Any = None,
+    initial: Any = None,
+) -> Any:
+    if not (dtype is None and where is None and weights is None and initial is None):
+        op, x, arrays, more = resolve(op, x, out, dtype, where, weights, initial)
+        return run(op, x, axis, option, out, scalars + more, arrays)
+    return run(op, x, axis, option, out, scalars)
 
 
 def trace_as(function: Any, source: Callable[..., Any]) -> None:
@@ -74,8 +94,9 @@ def trace_as(function: Any, source: Callable[..., Any]) -> None:
     vars(function).update({"__script_if_tracing_wrapper": True, "__original_fn": source})
 
 
-compiled.connect(_run_unusual)
+compiled.connect(_run_unusual, _run_variant)
 trace_as(run, _run_unusual)
+trace_as(run_keywords, _run_variant)
 
 
 def run_stage(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..dtypes import CODES, NAMES
-from ..kernel import Copy, Decisions, Kernel
+from ..kernel import Copy, Decisions, Kernel, identifier
 from ..ops.declare import Op
 from ..ops.stages import Stage
 from ..store import ffi, settings
@@ -50,7 +50,7 @@ def copy_variant(copy: Copy) -> int:
 def routine_symbol(stage: Stage, call: str) -> str:
     """In an exported library."""
     words = ("tvm_reduce_routine", stage.op.name, stage.part, stage.dtype, call and digest(call))
-    return "_".join(filter(None, words))
+    return identifier(words)
 
 
 @cache

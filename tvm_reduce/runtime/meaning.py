@@ -15,7 +15,9 @@ def _attribute(value: Any, name: str) -> Any:
 
 
 def _refuse_masked(name: str) -> TypeError:
-    return TypeError(f"{name} is masked; pass its filled(nan) to a nan* function instead")
+    return TypeError(
+        f"{name} is masked, and this call would lose the mask; the reductions take a numpy.ma array"
+    )
 
 
 def _check(value: Any, name: str, depth: int = 0) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ..dtypes import ITEMSIZE, NAMES, numpy_dtype
+from ..dtypes import CODES, ITEMSIZE, NAMES, numpy_dtype
 from ..expr.program import Role
 from ..kernel import RANK, Copy, Decisions, Kernel
 from ..ops.declare import Form, Op
@@ -76,6 +76,12 @@ def plan_of(site: Site, into_out: bool = False) -> Plan:
         tuple(_launches(description, found["steps"])),
         found["scratch_bytes"],
     )
+
+
+def stage_of(op: Op, dtype: str) -> tuple[Stage, list[str]]:
+    """The stage that a call on x of `dtype` runs, and the dtypes of the call's results."""
+    stage: Stage = compiled.stage_of(op, CODES[dtype])
+    return stage, [op.result_dtype or each.dtype for each in stage.program.results]
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:

@@ -4,14 +4,14 @@ The dictionaries here have the fields of the structs in planner/structs.pxd.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
 from typing import Any
 
 from ..dtypes import CODES, ITEMSIZE
 from ..expr.program import Operand, Role
+from ..ops.extremes import INITIAL
 from ..ops.stages import Stage
 
-MOST_ARRAYS, MOST_SCALARS, NAME_BYTES = 20, 4, 32
+MOST_ARRAYS, MOST_SCALARS, NAME_BYTES = 30, 4, 32
 GUARD = 1
 """The guard's number among a routine's stages."""
 Fields = dict[str, Any]
@@ -41,29 +41,30 @@ def terms_of(stage: Stage) -> tuple[Stage, Operand]:
     return terms, next(iter(terms.program.results))
 
 
-def _operand(
-    operand: Operand, stand_in: float | None = None, replaces: int = 0, is_index: bool = False
-) -> Fields:
+def _operand(operand: Operand, stand_in: float | None = None, **facts: int) -> Fields:
     return {
         "name": c_text(operand.name),
         "role": operand.role,
         "dtype": CODES[operand.dtype],
-        "is_index": is_index,
         "has_stand_in": stand_in is not None,
         "stand_in": stand_in or 0,
-        "replaces": replaces,
+        **dict.fromkeys(("is_index", "broadcasts", "replaces"), 0),
+        **facts,
     }
 
 
 def _operands(stage: Stage) -> Iterator[Fields]:
     op, program = stage.op, stage.program
     for each in program.inputs:
-        is_index = each.name in op.arguments and op.arguments[each.name].dtype is not None
-        yield _operand(each, op.defaults.get(each.name), is_index=is_index)
-    for each, name in zip_longest(program.results, ("out", *op.updates)[: len(program.results)]):
-        replaces = op.arrays.index(name) if name in op.updates else 0
+        is_index = each.name in op.arguments and op.arguments[each.name].dtype == "int64"
+        broadcasts = each.name in stage.broadcasting
+        yield _operand(each, op.defaults.get(each.name), is_index=is_index, broadcasts=broadcasts)
+    updated = op.updated if stage.part == "whole" else []
+    new = ["out", *["a later result"] * MOST_ARRAYS][: len(program.results) - len(updated)]
+    for each, name in zip(program.results, new + updated):
+        replaces = op.arrays.index(name) if name in updated else 0
         is_index = program.indexed and each.dtype == "int64"
-        yield _operand(each._replace(name=name or "a later result"), None, replaces, is_index)
+        yield _operand(each._replace(name=name), replaces=replaces, is_index=is_index)
     if op.totals:
         yield _operand(terms_of(stage)[1])
 
@@ -72,6 +73,7 @@ def signature_of(stage: Stage) -> Fields:
     op, program, operands = stage.op, stage.program, list(_operands(stage))
     inputs, scalars = len(program.inputs), [op.arguments[name] for name in op.scalars]
     empty = [op.empty or (), op.empty_if_negative or op.empty or ()]
+    has_initial = tuple(op.scalars) == INITIAL
     full_size = (each for each in program.arrays if each.role is Role.ELEMENT)
     return {
         "name": c_text(op.serves[0] if op.serves else op.name),
@@ -86,7 +88,8 @@ def signature_of(stage: Stage) -> Fields:
         "totals": bool(op.totals),
         "element_bytes": sum(ITEMSIZE[each.dtype] for each in full_size),
         "fewest": op.fewest,
-        "has_empty": program.maps or op.empty is not None,
+        "has_empty": program.maps or op.empty is not None or has_initial,
+        "has_initial": has_initial,
         "empty": [padded(each, MOST_ARRAYS) for each in empty],
         "first": link(0, [inputs + 1, inputs, *range(inputs)] if op.totals else ()),
         # The guard reads the last input, into arrays of its own.

@@ -20,6 +20,8 @@ def _is_differentiable(site: Site) -> bool:
 
 
 def takes(site: Site) -> bool:
+    if not isinstance(site.x, Tensor):
+        return False
     if site.out is not None:
         return torch.compiler.is_compiling()
     return _is_differentiable(site) or is_traced()
@@ -37,7 +39,8 @@ def _as_tensor(parameter: Any) -> Any:
     if parameter is None or isinstance(parameter, Tensor):
         return parameter
     array = arrays.plain(parameter, "a parameter")
-    return torch.from_numpy(array.astype("float64" if array.dtype.name in FLOATS else "int64"))
+    kind = "float64" if array.dtype.name in FLOATS else "bool" if array.dtype == bool else "int64"
+    return torch.from_numpy(array.astype(kind))
 
 
 def _check_updated(value: Any, name: str) -> None:

@@ -28,7 +28,14 @@ class Forward(NamedTuple):
         return results[:count], results[count:]
 
     def to_save(self, inputs: Sequence[Any], shown: Sequence[Tensor]) -> Sequence[Any]:
-        return self.op.gradient.saves(inputs, shown) if self.op.gradient else ()
+        """What the op declares, and then the arrays of its variant."""
+        op = self.op
+        if not op.gradient:
+            return ()
+        if not op.words:
+            return op.gradient.saves(inputs, shown)
+        own = inputs[:1] if "weights" in op.words else op.gradient.saves(inputs, shown)
+        return *own, *inputs[len(op.declared.arrays) :]
 
     def gradients(
         self,
@@ -46,6 +53,8 @@ class Forward(NamedTuple):
                 f"tvm_reduce's {self.op.name} has no gradient: "
                 "second derivatives through it are not supported"
             )
-        call = Backward(*self, saved, statistics, wanted, run, bind)
+        names = self.op.arrays[len(self.op.declared.arrays) :] if self.op.words else ()
+        selection = dict(zip(names, saved[len(saved) - len(names) :]))
+        call = Backward(*self, saved, statistics, wanted, run, bind, selection)
         found = chain(self.op.gradient.of_inputs(call, *upstream), repeat(None))
         return [each if own else None for each, own in zip(found, wanted)]

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..expr.program import Program, Role
+from ..expr.program import Role
 from ..ops.declare import Form, Op, op_named
-from ..ops.stages import Stage
 from ..runtime import dispatch
 from ..runtime.arrays import dtype_of
 from ..runtime.dispatch import Site
-from ..runtime.plans import bind, dense_strides
+from ..runtime.plans import bind, dense_strides, stage_of
 from .derivatives import Forward
 
 MOST_PARAMETERS = 6
@@ -29,8 +28,9 @@ def _forward(op: str, form: str, axis: Any, option: int, scalars: Any, x: Tensor
     return Forward(op_named(op), known, own, option, tuple(scalars), x.shape, x.dtype)
 
 
-def _program(op: Op, x: Tensor) -> Program:
-    return Stage(op.on(dtype_of(x)), dtype_of(x)).program
+def _results(op: Op, x: Tensor) -> list[tuple[Role, str]]:
+    stage, dtypes = stage_of(op, dtype_of(x))
+    return [(each.role, dtype) for each, dtype in zip(stage.program.results, dtypes)]
 
 
 def _memory_order(x: Tensor) -> list[int]:
@@ -64,7 +64,7 @@ def operator(
     results = results if type(results) is tuple else (results,)
     return [
         each if role is Role.ELEMENT else each.contiguous()
-        for each, (_, role, _) in zip(results, _program(call.op, x).results)
+        for each, (role, _) in zip(results, _results(call.op, x))
     ]
 
 
@@ -79,7 +79,7 @@ def _shapes(
         x.new_empty_strided(x.shape, strides, dtype=getattr(torch, dtype))
         if role is Role.ELEMENT
         else x.new_empty(() if call.op.totals else shapes[role], dtype=getattr(torch, dtype))
-        for _, role, dtype in _program(call.op, x).results
+        for role, dtype in _results(call.op, x)
     ]
 
 

@@ -61,7 +61,8 @@ class Case:
         """x and the op's parameters."""
         shapes = bind(self.op, self.form, self.shape, self.axis, self.groups).shapes
         made: list[Array] = []
-        for _, role, dtype in self.program.inputs:
+        for name, role, dtype in self.program.inputs:
+            role = Role.ELEMENT if self.op.arguments[name].broadcasts else role
             layout = phantom(shapes[role], self.strides if role is Role.ELEMENT else None, dtype)
             made.append(_filled(layout, dtype, role, seed=len(made)) if with_data else layout)
         return made

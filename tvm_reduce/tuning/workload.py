@@ -1,6 +1,7 @@
 """Read a workload file, which `record` wrote and a person may have edited."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ..api.recording import FORMAT
 from ..dtypes import ITEMSIZE
-from ..ops.declare import FUNCTIONS, OPS, Form, Op, choose
+from ..ops.declare import FUNCTIONS, Form, Op, choose, op_named
 from .cases import Case
 
 Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -30,8 +31,8 @@ class Entry(BaseModel):
     count: int = Field(1, ge=0)
 
     def _op(self) -> Op:
-        if self.op in OPS:
-            return OPS[self.op]
+        with suppress(KeyError):
+            return op_named(self.op)
         if self.op not in FUNCTIONS:
             raise ValueError(f"op {self.op!r} is unknown; the ops are {', '.join(FUNCTIONS)}")
         return choose(self.op, self.ord)

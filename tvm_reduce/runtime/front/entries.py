@@ -18,7 +18,6 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
 )
 
 if not cython.compiled:
-    from ..planner.binding import working_dtype
     from ..planner.calls import bind_call, plan_call
     from ..planner.memory import free_plan, start_plan
     from ..planner.numbers import bit, has
@@ -29,8 +28,8 @@ if not cython.compiled:
         current_library,
         load_kernels,
         other_routine,
-        routine_for,
         tuned_routine,
+        working_routine,
     )
     from .reading import (
         is_array,
@@ -44,13 +43,14 @@ if not cython.compiled:
     from .results import new_array, new_scalar, new_tensor
 
 run_unusual = declare(object, None)
+run_variant = declare(object, None)
 is_diverted = declare(bint, False)
 
 
-def connect(function: Any) -> None:
-    """`function` takes the calls that `run` cannot read, with the same arguments."""
-    global run_unusual
-    run_unusual = function
+def connect(unusual: Any, variant: Any) -> None:
+    """They take the calls that `run` cannot read, and those of `run_keywords` with a keyword."""
+    global run_unusual, run_variant
+    run_unusual, run_variant = unusual, variant
 
 
 def divert(every_call: bool) -> None:
@@ -82,7 +82,7 @@ def read_call(
     if x is None or not read(x, call.views, is_plain):
         return None
     dtype = call.views[0].dtype % DTYPES
-    routine = routine_for(library, op, dtype)
+    routine = working_routine(library, op, dtype, -1)
     inputs = routine.signature.inputs
     has_tensors: bint = not is_array(x)
     if len(parameters) != inputs - 1:
@@ -91,7 +91,7 @@ def read_call(
         if not read(parameters[array - 1], call.views + array, is_plain):
             return None
         has_tensors |= not (parameters[array - 1] is None or is_array(parameters[array - 1]))
-    for array in range(inputs + 1, inputs + routine.signature.results):
+    for array in range(inputs, inputs + routine.signature.results):
         replaced = routine.signature.operands[array].replaces
         if replaced and not is_writable(parameters[replaced - 1]):
             return None
@@ -100,8 +100,7 @@ def read_call(
         if not (read(out, call.views + inputs, is_plain) and is_writable(out)):
             return None
         call.given, has_tensors = bit(inputs), has_tensors or not is_array(out)
-        dtype = working_dtype(dtype, routine.signature.operands[inputs], call.views[inputs].dtype)
-        routine = routine_for(library, op, dtype)
+        routine = working_routine(library, op, dtype, call.views[inputs].dtype)
     return None if has_tensors and not is_plain and tensors.is_watched() else routine
 
 
@@ -169,6 +168,9 @@ def compute(plan: pointer[Plan], prebuilt: Routine | None, as_tensor: bint, out:
     """The only result, or a tuple of them all. Those that replace an input do not count."""
     first, count, views = plan.signature.inputs, plan.signature.results, plan.call.views
     numbers = declare(int64_t[MOST_ARRAYS])
+    if plan.signature.operands[first].replaces:
+        launch_all(plan, prebuilt)
+        return None
     result = new_result(plan, first, as_tensor, numbers) if out is None else out
     if count == 1 or plan.signature.operands[first + 1].replaces:
         launch_all(plan, prebuilt)
@@ -186,7 +188,7 @@ def compute(plan: pointer[Plan], prebuilt: Routine | None, as_tensor: bint, out:
 @cfunc
 def bind(plan: pointer[Plan], library: Library, routine: Routine) -> Routine:
     """Returns the routine for just this call."""
-    plan.call.is_allocated = False
+    plan.call.is_allocated, plan.result_dtype = False, routine.result_dtype
     if not bind_call(plan, address(routine.signature)):
         raise error_of(plan.call)
     return tuned_routine(library, routine, plan) if routine.tuned_shapes else routine
@@ -221,9 +223,35 @@ def execute(
             runs_here = not plan.lacks_kernels or load_kernels(library, routine, address(plan))
         if call.given:
             announce_writes(address(plan), out, parameters)
-        return compute(address(plan), None if runs_here else routine, as_tensor, out)
+        result: Any = compute(address(plan), None if runs_here else routine, as_tensor, out)
+        if routine.refusal and -1 in result.reshape(-1):
+            raise ValueError(routine.refusal)
+        return result
     finally:
         free_plan(address(plan))
+
+
+@cfunc
+def run_op(
+    op: Any,
+    x: Any,
+    axis: Any,
+    option: Any,
+    out: Any,
+    scalars: tuple[Any, ...],
+    parameters: tuple[Any, ...],
+    form: Any,
+) -> Any:
+    call, library = declare(Call), current_library()
+    routine = (
+        None if is_diverted else read_call(address(call), library, op, x, out, parameters, False)
+    )
+    if routine is None and out is None and not op.updates and only_needs_gradient(x, parameters):
+        return tensors.record(op.saving or op, x, axis, option, out, scalars, parameters, form)
+    if routine is None:
+        return run_unusual(op, x, axis, option, out, scalars, parameters, form)
+    read_arguments(address(call), routine, op, axis, option, scalars, form)
+    return execute(address(call), library, routine, not is_array(x), out, parameters)
 
 
 def run(
@@ -237,16 +265,25 @@ def run(
     form: Any = None,
 ) -> Any:
     """Run an op. `option` is `keepdims`, or the number of groups; `form` is the op's by default."""
-    call, library = declare(Call), current_library()
-    routine = (
-        None if is_diverted else read_call(address(call), library, op, x, out, parameters, False)
-    )
-    if routine is None and out is None and not op.updates and only_needs_gradient(x, parameters):
-        return tensors.record(op.saving or op, x, axis, option, out, scalars, parameters, form)
-    if routine is None:
-        return run_unusual(op, x, axis, option, out, scalars, parameters, form)
-    read_arguments(address(call), routine, op, axis, option, scalars, form)
-    return execute(address(call), library, routine, not is_array(x), out, parameters)
+    return run_op(op, x, axis, option, out, scalars, parameters, form)
+
+
+def run_keywords(
+    op: Any,
+    x: Any,
+    axis: Any,
+    option: Any,
+    out: Any,
+    scalars: tuple[Any, ...],
+    dtype: Any,
+    where: Any,
+    weights: Any = None,
+    initial: Any = None,
+) -> Any:
+    """Run an op of x alone, or the variant of it that the keywords ask for."""
+    if dtype is None and where is None and weights is None and initial is None:
+        return run_op(op, x, axis, option, out, scalars, (), None)
+    return run_variant(op, x, axis, option, out, scalars, dtype, where, weights, initial)
 
 
 @cfunc

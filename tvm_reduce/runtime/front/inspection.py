@@ -24,7 +24,7 @@ if not cython.compiled:
     from ..planner.memory import free_plan, start_plan
     from ..planner.numbers import bit
     from .entries import bind, error_of, make_plan, read_plain
-    from .library import current_library, geometry_of, layout_of_call
+    from .library import current_library, geometry_of, layout_of_call, working_routine
     from .reading import read_axes
     from .results import tuple_of
 
@@ -69,6 +69,11 @@ def plan_of(site: Any, into_out: bool) -> dict[str, Any]:
         }
     finally:
         free_plan(address(plan))
+
+
+def stage_of(op: Any, dtype: int) -> Any:
+    """The one whose kernels a call runs."""
+    return working_routine(current_library(), op, dtype, -1).description.stage
 
 
 @cfunc

@@ -20,7 +20,10 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     Step,
 )
 
+from tvm_reduce.dtypes import CODES
+
 if not cython.compiled:
+    from ..planner.binding import working_dtype
     from ..planner.numbers import itemsize_of
 
 
@@ -38,10 +41,13 @@ class Routine:
     entry: Entry  # of an exported library that has this routine, or none
     prebuilt: cython.p_void
     prebuilt_comes_first: bint
+    result_dtype: cython.int  # that the call asks for, or -1
+    refusal: str
 
     def __init__(self, description: Any, tuned_shapes: frozenset[tuple[int, ...]]) -> None:
         self.description, self.tuned_shapes = description, tuned_shapes
         self.signature, self.fixed_kernels = description.signature, {}
+        self.result_dtype, self.refusal = -1, description.stage.op.refusal
         if prebuilt := description.prebuilt:
             self.entry = cast(Entry, cast(cython.size_t, prebuilt.entry))
             self.prebuilt = cast(cython.p_void, cast(cython.size_t, prebuilt.address))
@@ -99,13 +105,30 @@ def current_library() -> Library:
 
 
 @cfunc
-def routine_for(library: Library, op: object, dtype: cython.int) -> Routine:
+def routine_for(library: Library, op: Any, dtype: cython.int) -> Routine:
     by_dtype: list[Any] | None = library.routines.get(op)
     if by_dtype is None:
         by_dtype = library.routines[op] = [None] * DTYPES
     if by_dtype[dtype] is None:
-        by_dtype[dtype] = Routine(*library.loader.describe(op, dtype))
+        routine = Routine(*library.loader.describe(op, dtype))
+        routine.result_dtype = CODES.get(op.result_dtype, -1)
+        by_dtype[dtype] = routine
     return cast(Routine, by_dtype[dtype])
+
+
+@cfunc
+def working_routine(library: Library, op: object, dtype: cython.int, out: cython.int) -> Routine:
+    """The one that is accurate enough for the op's result, and for `out` unless that is -1."""
+    routine = routine_for(library, op, dtype)
+    first, asked = routine.signature.inputs, routine.result_dtype
+    if asked >= 0:
+        dtype = working_dtype(dtype, routine.signature.operands[first], asked)
+        routine = routine_for(library, op, dtype)
+    if out >= 0:
+        routine = routine_for(
+            library, op, working_dtype(dtype, routine.signature.operands[first], out)
+        )
+    return routine
 
 
 @cfunc

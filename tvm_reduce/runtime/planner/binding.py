@@ -122,6 +122,26 @@ def check_shape(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping
 
 @cfunc
 @nogil
+def bind_broadcast(plan: pointer[Plan], array: cython.int) -> cython.void:
+    """Its last axes line up with those of x."""
+    call, box, view, x = plan.call, plan.box, plan.call.views + array, plan.call.views
+    attach_broadcast(box, array, Array(array, view.dtype, 0))
+    missing = x.ndim - view.ndim
+    fits: bint = missing >= 0
+    for dim in range(view.ndim if fits else 0):
+        fits = fits and view.shape[dim] in (1, x.shape[missing + dim])
+        if view.shape[dim] > 1:
+            box.axes[missing + dim].strides[array] = view.strides[dim] * view.unit
+    if not fits:
+        say_of(call, plan.signature.operands[array].name, " of shape ")
+        say_shape(call, view.shape, view.ndim)
+        say(call, " does not broadcast to x's shape, ")
+        say_shape(call, x.shape, x.ndim)
+        refuse(plan, "ValueError")
+
+
+@cfunc
+@nogil
 def bind_input(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping]) -> cython.void:
     call, operand, dtype = plan.call, plan.signature.operands + array, plan.call.views[array].dtype
     if dtype == NO_DATA and operand.has_stand_in:
@@ -130,6 +150,13 @@ def bind_input(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping]
     if dtype == NO_DATA:
         say_of(call, operand.name, " must be an array, not None")
         refuse(plan, "TypeError")
+    if operand.broadcasts:
+        if operand.dtype == BOOL and dtype != BOOL:
+            say_of(call, operand.name, " must have dtype bool, not ")
+            say_dtype(call, dtype)
+            refuse(plan, "TypeError")
+        bind_broadcast(plan, array)
+        return
     if array:
         check_shape(plan, array, mapping)
     if operand.is_index and (is_float(dtype) or dtype == BOOL):
@@ -145,7 +172,10 @@ def check_destination(plan: pointer[Plan], array: cython.int) -> cython.void:
     call, operand, view = plan.call, plan.signature.operands + array, plan.call.views + array
     dtype = view.dtype % DTYPES
     if dtype != operand.dtype if operand.is_index else dtype // 4 < operand.dtype // 4:
-        say_of(call, operand.name, " has dtype ")
+        if has(call.given, array):
+            say_of(call, operand.name, " has dtype ")
+        else:
+            say(call, "dtype is ")
         say_dtype(call, dtype)
         say(call, ", which cannot hold a ")
         say_dtype(call, operand.dtype)
@@ -207,7 +237,10 @@ def bind_result(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping
         call.given |= bit(array)
     is_terms: bint = array == plan.signature.inputs + plan.signature.results
     if is_terms or not (call.is_allocated or has(call.given, array)):
-        lay_out(plan, call.views + array, operand.dtype, mapping)
+        is_typed: bint = plan.result_dtype >= 0 and not is_terms
+        lay_out(plan, call.views + array, plan.result_dtype if is_typed else operand.dtype, mapping)
+        if is_typed:
+            check_destination(plan, array)
     elif call.views[array].dtype == NO_DATA:
         attach_broadcast(plan.box, array, Array(array, NO_DATA, 0))
         return

@@ -4,13 +4,16 @@ import cython
 from cython import address, bint, cast, cfunc, declare, nogil, pointer
 from cython.cimports.libc.setjmp import setjmp
 from cython.cimports.libc.stdint import int64_t, uint32_t
+from cython.cimports.libc.string import memcpy
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
     CHECK,
     DTYPES,
     ELEMENT,
     FLOAT64,
+    INT64,
     MOST_ARRAYS,
     NO_DATA,
+    Array,
     Axis,
     Box,
     Frame,
@@ -27,7 +30,7 @@ if not cython.compiled:
     from .frames import fit
     from .memory import refuse, scratch_array, take_numbers
     from .messages import say, say_of
-    from .numbers import bit, has, itemsize_of
+    from .numbers import bit, has, is_float, itemsize_of
     from .planning import linked, plan_linked, plan_stage, plan_through_copies, tidy
     from .steps import add_step, copy
 
@@ -77,9 +80,23 @@ def overlapping_results(plan: pointer[Plan]) -> uint32_t:
 
 @cfunc
 @nogil
+def initial_of(plan: pointer[Plan], array: cython.int) -> Array:
+    """As a constant of the plan, from the halves of its bits."""
+    high, low = cast(int64_t, plan.call.scalars[0]), cast(int64_t, plan.call.scalars[1])
+    bits: int64_t = (high << 32) + low
+    memcpy(plan.constants + array, address(bits), 8)
+    dtype = FLOAT64 if is_float(plan.signature.operands[array].dtype) else INT64
+    return Array(plan.box.count, dtype, 8 * array)
+
+
+@cfunc
+@nogil
 def plan_fill(plan: pointer[Plan], array: cython.int, value: cython.double) -> cython.void:
     box, own = copied(plan, plan.box, 2), plan.box.count
-    attach_broadcast(box, own, constant(plan, array, FLOAT64, value))
+    has_initial: bint = plan.signature.has_initial
+    attach_broadcast(
+        box, own, initial_of(plan, array) if has_initial else constant(plan, array, FLOAT64, value)
+    )
     attach_broadcast(box, own + 1, scratch_array(plan, box.arrays[array].dtype % DTYPES, 1))
     copy(plan, box, own, own + 1, 0)
     copy(plan, box, own + 1, array, varying_axes(box, array))

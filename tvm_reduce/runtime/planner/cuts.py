@@ -83,14 +83,14 @@ def most_repeats(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
 def fold_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     """How many narrow rows to take as one."""
     stage, columns, lanes = frame.stage, frame.kept.size, frame.stage.lanes
-    if not is_columns(frame) or stage.indexed or stage.parameters:
+    if not is_columns(frame) or stage.indexed or stage.parameters != stage.broadcasts:
         return 1
     if frame.length.size * columns < plan.limits.smallest_part_bytes:
         return 1
     wasteful: bint = 5 * columns < 4 * round_up(columns, lanes)
     if not stage.sweeps:
         wasteful = wasteful or columns < (512 if frame.streams else 16 * lanes)
-    if not wasteful or not continues(frame.length, frame.kept, stage.elements):
+    if not wasteful or not continues(frame.length, frame.kept, stage.elements | stage.broadcasts):
         return 1
     fold = lanes // gcd(lanes, columns)
     while fold * columns <= (128 if stage.sweeps else 512):

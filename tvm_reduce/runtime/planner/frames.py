@@ -89,11 +89,13 @@ def suits_short_rows(frame: pointer[Frame], along_rows: bint) -> bint:
     stage, length = frame.stage, frame.length.size
     if length > LONGEST_SHORT_ROW or frame.kept.size < 2 * stage.lanes or frame.planes_at >= 0:
         return False
-    if not has(stage.short_lengths, length) or any_steps(frame.kept, stage.parameters):
+    is_dense: bint = any_steps(frame.kept, stage.parameters)
+    if not has(stage.short_lengths, length) or (is_dense and stage.parameters != stage.broadcasts):
         return False
     if frame.length_at < 0:  # Rows of one element.
         return True
-    return along_rows and continues(frame.kept, frame.length, stage.elements)
+    transposed = stage.elements | (stage.parameters if is_dense else 0)
+    return along_rows and continues(frame.kept, frame.length, transposed)
 
 
 @cfunc
@@ -126,8 +128,8 @@ def fit(plan: pointer[Plan], stage: pointer[Stage], box: Box, frame: pointer[Fra
     frame.stage, frame.box, frame.itemsize = stage, box, itemsize_of(stage.dtypes[stage.lead])
     place_axes(frame)
     frame.pattern = pattern_for(frame)
-    along_lanes: bint = box.rank and any_steps(box.axes[box.rank - 1], stage.parameters)
-    frame.spread = stage.parameters and (frame.pattern == SHORT_ROWS or not along_lanes)
+    lanes = frame.kept if frame.pattern == SHORT_ROWS or not box.rank else box.axes[box.rank - 1]
+    frame.spread = stage.parameters and not any_steps(lanes, stage.parameters)
     frame.out_of_cache = plan.out_of_cache and has(stage.sized_patterns, frame.pattern)
     frame.decisions = stage.decisions + 2 * frame.pattern + frame.out_of_cache
     frame.streams = frame.decisions.stream and may_stream(plan, frame)

@@ -24,7 +24,7 @@ if not cython.compiled:
 @nogil
 def start_plan(plan: pointer[Plan], call: pointer[Call], machine: pointer[Machine]) -> cython.void:
     """Whoever starts a plan must free it."""
-    plan.call, plan.machine = call, machine
+    plan.call, plan.machine, plan.result_dtype = call, machine, -1
     plan.steps = plan.launches = NULL
     plan.end, plan.end_of_launches = address(plan.steps), address(plan.launches)
     plan.lacks_kernels = plan.shared = False

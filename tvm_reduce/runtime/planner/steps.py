@@ -13,6 +13,7 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     OUTER_AXES,
     RANK,
     SHORT_ROWS,
+    SHORT_VARIANTS,
     SWAPPED,
     UINT8,
     UNAVAILABLE,
@@ -67,9 +68,9 @@ def add_launch(
 @nogil
 def variant_of(frame: pointer[Frame]) -> cython.int:
     if frame.pattern == SHORT_ROWS:
-        return frame.length.size - 1
+        return frame.length.size - 1 + LONGEST_SHORT_ROW * frame.spread
     choices = 4 * frame.out_of_cache + 2 * frame.spread + frame.streams
-    return LONGEST_SHORT_ROW + 8 * (frame.pattern - 1) + choices
+    return SHORT_VARIANTS + 8 * (frame.pattern - 1) + choices
 
 
 @cfunc

@@ -6,7 +6,8 @@ from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 cdef enum:
     MOST_AXES = 64
     MOST_DIMS = MOST_AXES + 1  # with the channels split into groups
-    MOST_ARRAYS = 20  # of one stage, with the fields of a state
+    MOST_VIEWS = 20  # arrays of one call
+    MOST_ARRAYS = 30  # of one stage, with the fields of a state
     MOST_SCALARS = 4
     MOST_STAGES = 16  # of one routine
     MOST_SLOTS = 512  # arrays of the call and in scratch space, at one time
@@ -30,7 +31,8 @@ cdef enum:
     MOST_ROWS = 16
     FAR = 2
     PATTERNS = 6
-    VARIANTS = 52  # each length of short rows, then pattern x size x spread x stream
+    SHORT_VARIANTS = 2 * LONGEST_SHORT_ROW  # spread x length
+    VARIANTS = SHORT_VARIANTS + 40  # those, then pattern x size x spread x stream
 
 # A dtype is 4 * kind + log2(itemsize), where no kind fits into one before it.
 cdef enum:
@@ -104,6 +106,7 @@ cdef struct Operand:
     char name[NAME_BYTES]
     uint8_t role, dtype
     bint is_index
+    bint broadcasts  # against x, by NumPy's rule
     bint has_stand_in
     double stand_in
     int replaces  # the input whose new value this result is, or 0
@@ -122,6 +125,7 @@ cdef struct Stage:
     int arrays  # those, and then the feeder's inputs
     uint8_t dtypes[MOST_ARRAYS]
     uint32_t elements, outputs, parameters  # the arrays of each role
+    uint32_t broadcasts  # the parameters that may be as large as x
     int lead  # the first full-size array
     int scalars
     uint8_t scalar_picks[MOST_SCALARS]
@@ -130,6 +134,7 @@ cdef struct Stage:
     bint maps, indexed, writes_twice, adds_float64
     double cost  # per element, in the time that it takes to add up one byte
     int lanes
+    int capacity  # outputs in a tile
     uint32_t patterns, short_lengths
     uint32_t sized_patterns  # those with decisions of their own for calls out of cache
     int state_bytes
@@ -151,6 +156,7 @@ cdef struct Signature:
     int element_bytes  # of all full-size arrays together
     int fewest  # elements per output
     bint has_empty
+    bint has_initial  # whether the scalars hold the bits of the result of no elements
     double empty[2][MOST_ARRAYS]  # the results of no elements; those if the first scalar is negative
     Link first  # the stage that the call starts with
     Link guard  # a stage that looks for invalid class indices before that
@@ -188,7 +194,7 @@ cdef struct View:
     int64_t unit  # bytes in a stride of 1
 
 cdef struct Call:
-    View views[MOST_ARRAYS]  # inputs, then results
+    View views[MOST_VIEWS]  # inputs, then results
     double scalars[MOST_SCALARS]
     uint32_t given  # the results that the caller has brought
     bint is_allocated  # whether the other results have their arrays, too
@@ -292,6 +298,7 @@ cdef struct Plan:
     Signature* signature
     Machine* machine
     Limits* limits
+    int result_dtype  # of new results, or -1 for their own
     uint64_t along, spanned  # the axes that outputs leave out, and that parameters have
     int channel  # the axis that is split into groups, or -1
     int64_t size  # elements per output in the whole call

@@ -31,9 +31,9 @@ def group_of(frame: pointer[Frame]) -> int64_t:
 def tile_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     """Outputs per tile."""
     outputs, group, cores = frame.kept.size, group_of(frame), plan.limits.cores
-    if frame.is_tiny and outputs <= TILE_CAPACITY:
-        return TILE_CAPACITY
-    capacity = outputs if frame.pattern == SHORT_ROWS else TILE_CAPACITY
+    if frame.is_tiny and outputs <= frame.stage.capacity:
+        return frame.stage.capacity
+    capacity = outputs if frame.pattern == SHORT_ROWS else frame.stage.capacity
     resident = per_output(frame)
     if is_columns(frame) and not rereads(frame.stage):
         resident = min(resident, frame.decisions.block)
