@@ -1,10 +1,10 @@
 """The arrays of a drawn case, in memory that can be checked for stray writes."""
 
 import numpy as np
-from exact import class_axis
-from expectation import FLOATS
+from exact import class_axis, used
+from expectation import FLOATS, without_masks
 from table import TABLE
-from values import values
+from values import selection, spoil, values, weights_of
 from views import View, overlapping
 
 
@@ -12,7 +12,7 @@ class Arguments:
     def __init__(self, case):
         self.case, self.spaces = case, []
         self.rng = np.random.default_rng([case.seed, 1])
-        wide = case.out is not None and case.out.dtype == "float64"
+        wide = (case.out.dtype if case.out else case.options.get("dtype")) == "float64"
         self.x = self.placed(
             case.x.view, values(self.rng, case.name, case.shape, case.x.dtype, case.data, wide)
         )
@@ -22,6 +22,25 @@ class Arguments:
             and self.placed(stored.view, self._operand(name, usual[name], stored.dtype))
             for name, stored in case.operands.items()
         }
+        if case.keywords:
+            self._add_keywords(np.random.default_rng([case.seed, 3]))
+
+    def _add_keywords(self, rng):
+        arrays = {"x": self.x}
+        for name, (shape, dtype, view, kind) in self.case.keywords.items():
+            contents = (
+                selection(rng, shape) if kind == "mask" else weights_of(rng, shape, dtype, kind)
+            )
+            arrays[name] = self.placed(view, contents)
+        for name in [name for name in arrays if f"mask of {name}" in arrays]:
+            arrays[name] = np.ma.array(arrays[name], mask=arrays.pop(f"mask of {name}"))
+        self.x = arrays.pop("x")
+        self.operands |= arrays
+        x, plain = without_masks(self.x, arrays)
+        if rng.random() < 0.7:
+            spoil(rng, x, used(**plain))
+        if "weights" in plain and rng.random() < 0.5:
+            spoil(rng, plain["weights"], plain.get("where", True))
 
     def placed(self, view, contents):
         array, space = view.place(np.asarray(contents))

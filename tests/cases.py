@@ -4,7 +4,7 @@ Seeds below QUICK_SEEDS draw from fewer dtypes and sizes, since each new kernel 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +36,23 @@ WITH_BACKWARD_KERNELS = (
     "group_norm",
     "batch_norm training",
 )
+SIBLINGS = {"argmax": ("nanargmax", "nancount"), "argmin": ("nanargmin", "nancount")}
+"""Entries that share another's turns, as the same arguments suit them. variants.py picks them."""
+IN_TURNS = [name for name in TABLE if not any(name in each for each in SIBLINGS.values())]
 
 
 class Stored(NamedTuple):
     dtype: str
     view: View | str  # An `out` may also be "in place" or "overlapping".
+
+
+class Spread(NamedTuple):
+    """An array that broadcasts against x."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    view: View
+    data: str
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,7 @@ class Case:
     tensors: bool
     cores: int
     shrink: int
+    keywords: dict[str, Spread] = field(default_factory=dict)  # and masks, as "mask of x"
 
     def __str__(self):
         return "\n".join(f"{name:>9}: {value}" for name, value in vars(self).items())
@@ -108,7 +121,7 @@ def _name(seed):
     if kind == 4:
         return WITH_BACKWARD_KERNELS[turn % len(WITH_BACKWARD_KERNELS)], True
     if kind == 0 or (seed >= QUICK_SEEDS and kind < 3):
-        return list(TABLE)[(turn + 13 * kind) % len(TABLE)], False
+        return IN_TURNS[(turn + 13 * kind) % len(IN_TURNS)], False
     return THOROUGH[(3 * turn + kind) % len(THOROUGH)], False
 
 
@@ -155,9 +168,9 @@ def _options(rng, name):
     return {"batched": rng.random() < 0.7} if name == "group_norm" else {}
 
 
-def _out_dtypes(name, dtype, may_widen):
-    own = result_dtype(name, dtype)
-    if name.startswith("arg"):
+def out_dtypes(name, dtype, may_widen=True, weights=None):
+    own = result_dtype(name, dtype, weights)
+    if "arg" in name:
         return [own]
     if own in INTEGERS:
         castable = [each for each in INTEGERS if np.can_cast(own, each, "same_kind")]
@@ -175,7 +188,7 @@ def _out(rng, name, shape, axis, dtype, options, tensors, may_widen):
     entry, own = TABLE[name], result_dtype(name, dtype)
     if not entry.takes_out or rng.random() < 0.5:
         return None
-    out_dtype = own if rng.random() < 0.6 else pick(rng, _out_dtypes(name, dtype, may_widen))
+    out_dtype = own if rng.random() < 0.6 else pick(rng, out_dtypes(name, dtype, may_widen))
     if entry.maps and own == dtype and rng.random() < 0.25:
         return Stored(own, "in place")
     if rng.random() < 0.2:

@@ -108,12 +108,6 @@ def position(choose, x, axis, where=True, missing=0):
     return np.where(rows.any(-1), rows.argmax(-1), missing)
 
 
-def nan_position(choose, x, axis, where=True):
-    """-1 for a slice that has only NaN, and 0 for one that is all left out."""
-    missing = np.where(count(x, axis, where) > 0, -1, 0)
-    return position(choose, x, axis, where & ~np.isnan(x), missing)
-
-
 def norm(p, x, axis, keepdims=False, where=True):
     x = filled(x, where, np.inf if p < 0 else 0)
     size, options = np.abs(x), {"axis": axis, "keepdims": keepdims}

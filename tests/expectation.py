@@ -53,18 +53,17 @@ def extended(array):
     return array.astype("float64").astype(np.longdouble)
 
 
-def _without_masks(x, options):
-    """The same call on plain arrays, with all their masks in `where`. Also whether it had any."""
-    where, weights = options.get("where", True), options.get("weights")
-    masks = [np.ma.getmaskarray(each) for each in (x, where, weights) if np.ma.isMA(each)]
-    if masks:
-        where = np.ma.getdata(where)
-        for mask in masks:
-            where = where & ~mask
-        options = options | {"where": where}
-    if weights is not None:
-        options = options | {"weights": extended(np.ma.getdata(weights))}
-    return np.ma.getdata(x), options, bool(masks)
+def _masks(x, options):
+    arrays = (x, options.get("where"), options.get("weights"))
+    return [np.ma.getmaskarray(each) for each in arrays if np.ma.isMA(each)]
+
+
+def without_masks(x, options):
+    """The same call on plain arrays, with all their masks in `where`."""
+    plain = {key: each.data if np.ma.isMA(each) else each for key, each in options.items()}
+    for mask in _masks(x, options):
+        plain["where"] = plain.get("where", True) & ~mask
+    return np.ma.getdata(x), plain
 
 
 class Expectation:
@@ -76,7 +75,10 @@ class Expectation:
         weights = options["weights"].dtype.name if "weights" in options else None
         self.dtype = dtype or result_dtype(name, x.dtype.name, weights)
         self.in_float64 = "float64" in (self.dtype, result_dtype("var", x.dtype.name, weights))
-        x, options, is_masked = _without_masks(x, options)
+        is_masked = _masks(x, options) and "arg" not in name
+        x, options = without_masks(x, options)
+        if weights:
+            options["weights"] = extended(options["weights"])
         given = {
             key: entry.lined_up(x, axis, extended(value)) if key in entry.operands else value
             for key, value in (entry.usual_operands(x, axis) | options).items()
@@ -91,18 +93,27 @@ class Expectation:
                 size = scale(wide, axis, exact, in_float64=self.in_float64, **given)
                 self.results.append((exact, size))
         self.is_refused = name.startswith("nanarg") and np.any(self.results[0][0] < 0)
-        self.mask = self._mask(x, axis, **given) if is_masked and "arg" not in name else None
+        self.mask = self._mask(name, x, axis, **given) if is_masked else None
 
-    def _mask(self, x, axis, where, weights=None, **_):
+    def _mask(self, name, x, axis, where=True, initial=None, **_):
         if self.entry.maps:
             return ~np.broadcast_to(where, x.shape)
-        return count(x, axis, where) == 0
+        has_value_for_nothing = name == "nancount" or initial is not None
+        return (count(x, axis, where) == 0) & (not has_value_for_nothing)
 
     @property
     def shape(self):
         return np.shape(self.results[0][0])
 
+    def refusal(self, call):
+        """Make a call that `is_refused`. It has no results."""
+        with np.testing.assert_raises_regex(ValueError, "NaN"):
+            call()
+        return ()
+
     def judge(self, results):
+        if self.is_refused:
+            return
         assert results[0] is np.ma.masked or results[0].dtype.name == self.dtype
         for found, (exact, scale) in zip(results, self.results, strict=True):
             if found is None:  # A running statistic that was left out.

@@ -31,10 +31,11 @@ def install(path):
         return call(name, x, *arguments, results=[np.empty_like(x)])
 
     plain = "sum prod mean max min logsumexp nansum nanmean nanmax nanmin"
+    whole_numbers = "argmax argmin nanargmax nanargmin nancount"
     functions = {
         **{name: reduction(name) for name in plain.split()},
         **{name: reduction(name, 0.0) for name in ("var", "std", "nanvar", "nanstd")},
-        **{name: reduction(name, dtype="int64") for name in ("argmax", "argmin")},
+        **{name: reduction(name, dtype="int64") for name in whole_numbers.split()},
         **{
             name: lambda x, axis, name=name: mapping(name, x, axis)
             for name in ("softmax", "log_softmax")

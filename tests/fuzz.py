@@ -9,8 +9,8 @@ import sys
 import time
 import traceback
 
-from cases import QUICK_SEEDS, draw
-from properties import check_seed, describe
+from cases import QUICK_SEEDS
+from properties import case_of, check_seed, describe
 
 SEEDS_PER_PROCESS = 2000
 """Kernels stay loaded, and a process can map only so many files."""
@@ -62,7 +62,7 @@ class Checker:
             code = self.process.exitcode
             cause = f"The process died: {signal.strsignal(-code) if code < 0 else code}."
         self.stop()
-        return f"{cause}\n{describe(draw(seed))}\n"
+        return f"{cause}\n{describe(case_of(seed))}\n"
 
 
 def main():

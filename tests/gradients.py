@@ -43,6 +43,17 @@ def _exponentials(name, x, axes):
     return result, lambda size: shares * size.reshape(total.shape)
 
 
+def _selected_exponentials(name, x, axes, where):
+    """What is left out neither gets a gradient nor passes one on."""
+    nothing_left = _sum(where, axes) == 0
+    result, size_of = _exponentials(
+        name, x.where(where, torch.where(nothing_left, 0, -np.inf)), axes
+    )
+    if name == "logsumexp":
+        return result, lambda size: size_of(size) * where
+    return result.where(where, 0), lambda size: size_of(size * where) * where
+
+
 def _standardized(x, axes, centred):
     """The standardised x, and the factor that it took."""
     if centred:
@@ -61,6 +72,7 @@ class Gradients:
         self.case, self.arguments, self.entry = case, arguments, TABLE[case.name]
         given = {"x": arguments.x, **arguments.operands}
         self.names = [name for name in ("x", "weight", "bias") if given.get(name) is not None]
+        self.where = np.broadcast_to(given.get("where", True), case.shape)
         self._keep_gradients_defined()
         self.leaves = {name: _wide(given[name]).requires_grad_() for name in self.names}
         reference = self._norm if case.name in NORMS else self._logits
@@ -78,13 +90,14 @@ class Gradients:
         unmask = np.isneginf(x.astype("float32"))
         if case.name not in NORMS:
             axes = class_axis(x, case.axis) if case.name == "cross_entropy" else case.axis
-            unmask &= unmask.all(axes, keepdims=True)
+            unmask &= (unmask | ~self.where).all(axes, keepdims=True)
         x[unmask] = 1
 
     def _logits(self, x):
         case = self.case
         if case.name != "cross_entropy":
-            result, size_of = _exponentials(case.name, x, tuple(map(int, axes_of(x, case.axis))))
+            axes, where = tuple(map(int, axes_of(x, case.axis))), _wide(self.where).bool()
+            result, size_of = _selected_exponentials(case.name, x, axes, where)
             return result, lambda size, _: [size_of(size)]
         target = _wide(self.arguments.operands["target"]).long()
         rows = x.movedim(int(class_axis(x, case.axis)), -1)

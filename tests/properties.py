@@ -1,5 +1,7 @@
 """What must hold for every drawn case. `scripts/fuzz --seed N --minutes 0` runs one again."""
 
+from functools import partial
+
 import numpy as np
 from arguments import Arguments
 from cases import draw
@@ -7,6 +9,7 @@ from expectation import Expectation
 from gradients import Gradients
 from machine import pretending
 from table import TABLE
+from variants import with_keywords
 from views import as_array, as_tensor
 
 import tvm_reduce as tr
@@ -17,15 +20,9 @@ class Results:
 
     def __init__(self, case, arguments):
         self.case, self.arguments = case, arguments
-        out_dtype = case.out and case.out.dtype
+        options = case.options | ({"dtype": case.out.dtype} if case.out else {})
         self.expectation = Expectation(
-            case.name,
-            TABLE[case.name],
-            arguments.x,
-            case.axis,
-            out_dtype,
-            **arguments.operands,
-            **case.options,
+            case.name, TABLE[case.name], arguments.x, case.axis, **arguments.operands, **options
         )
         self.out = arguments.out(self.expectation.shape)
         self.judge = self.expectation.judge
@@ -40,7 +37,10 @@ class Results:
                 key: each if each is None else as_tensor(each) for key, each in arrays.items()
             }
         x = arrays.pop("x")
-        results = TABLE[case.name].results(x, case.axis, **arrays, **case.options)
+        call = partial(TABLE[case.name].results, x, case.axis, **arrays, **case.options)
+        if self.expectation.is_refused:
+            return self.expectation.refusal(call)
+        results = call()
         if self.out is None:
             assert isinstance(results[0], type(x) if case.tensors else np.ndarray | np.generic)
         else:
@@ -48,11 +48,15 @@ class Results:
         return results
 
 
+def _copy(result):
+    return result if result is np.ma.masked else np.array(result, subok=True)
+
+
 def _computed_with(threads, call, arguments):
     before = tr.get_num_threads()
     tr.set_num_threads(threads)
     try:
-        results = [None if each is None else np.array(as_array(each)) for each in call.compute()]
+        results = [each if each is None else _copy(as_array(each)) for each in call.compute()]
     finally:
         tr.set_num_threads(before)
     arguments.restore()
@@ -60,9 +64,10 @@ def _computed_with(threads, call, arguments):
 
 
 def _bits(results):
-    return [each.tobytes() for each in results if each is not None]
+    return [np.asarray(each).tobytes() for each in results if each is not None]
 
 
+@np.errstate(over="ignore")  # A narrower `out` may overflow, as the exact result then does.
 def check_case(case):
     """Right results, the same bits at 1 and 3 threads, and no stray read or write."""
     arguments = Arguments(case)
@@ -79,12 +84,14 @@ def describe(case):
     return f"{case}\nTo repeat it: scripts/fuzz --seed {case.seed} --minutes 0"
 
 
+def case_of(seed):
+    return with_keywords(draw(seed))
+
+
 def check_seed(seed):
-    case = draw(seed)
+    case = case_of(seed)
     try:
-        # A narrower `out` may overflow, as the exact result then does.
-        with np.errstate(over="ignore"):
-            check_case(case)
+        check_case(case)
     except Exception as error:
         error.add_note(describe(case))
         raise

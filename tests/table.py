@@ -133,6 +133,11 @@ def of_order(function, p):
     return lambda x, axis, **options: function(x, p, axis, **options)
 
 
+def nan_position(choose):
+    """-1 stands for a slice with nothing but NaN left, which is refused."""
+    return skipping_nan(partial(exact.position, choose, missing=-1))
+
+
 def end_of_range(end, choose):
     return selective(
         lambda x, axis, **options: getattr(tr.minmax(x, axis, **options), end),
@@ -160,6 +165,9 @@ TABLE = {
     "nanmin": extreme(tr.nanmin, partial(exact.extreme, np.fmin)),
     "argmax": Entry(tr.argmax, partial(exact.position, np.maximum), slack=0),
     "argmin": Entry(tr.argmin, partial(exact.position, np.minimum), slack=0),
+    "nanargmax": Entry(tr.nanargmax, nan_position(np.maximum), slack=0),
+    "nanargmin": Entry(tr.nanargmin, nan_position(np.minimum), slack=0),
+    "nancount": selective(tr.nancount, skipping_nan(exact.count), slack=0),
     "prod": selective(tr.prod, exact.product),
     "minmax": end_of_range("max", np.maximum),
     "minmax.min": end_of_range("min", np.minimum),
@@ -227,9 +235,7 @@ def check(name, x, axis, **options):
         others["dtype"] = options["out"].dtype.name
     expectation = Expectation(name, entry, x, axis, **others)
     if expectation.is_refused:
-        with np.testing.assert_raises_regex(ValueError, "NaN"):
-            entry.results(x, axis, **options)
-        return None
+        return expectation.refusal(lambda: entry.results(x, axis, **options))
     results = entry.results(x, axis, **options)
     expectation.judge(results)
     return results[0]

@@ -1,13 +1,14 @@
 """Nothing is read outside an array, and little is allocated."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 from shapes import LAYOUTS
 from table import TABLE, check, sample
 from test_layouts import EVERY_MECHANISM, EXOTIC
-from values import kinds_for, values
+from values import kinds_for, selection, values, weights_of
 from views import fenced
 
 import tvm_reduce as tr
@@ -59,7 +60,8 @@ def extra_bytes(call):
     tracemalloc.start()
     try:
         result = call()
-        return tracemalloc.get_traced_memory()[1] - np.asarray(result).nbytes
+        peak = tracemalloc.get_traced_memory()[1]
+        return peak - np.asarray(result).nbytes - np.ma.getmask(result).nbytes
     finally:
         tracemalloc.stop()
 
@@ -90,6 +92,49 @@ def test_a_call_allocates_little_beyond_its_result(function):
         assert (
             extra_bytes(lambda x=x, axis=axis: function(x, axis=axis)) <= x.nbytes / 100 + 2**20
         ), (x.shape, axis)
+
+
+def every_third(x):
+    return np.resize([True, False, False], x.shape)
+
+
+WITH_KEYWORDS = {
+    "where": lambda x: (tr.var, x, {"where": ~every_third(x)}),
+    "broadcast where": lambda x: (tr.softmax, x, {"where": ~every_third(x[..., :1])}),
+    "weights": lambda x: (tr.mean, x, {"weights": np.abs(x)}),
+    "broadcast weights": lambda x: (tr.var, x, {"weights": np.abs(x[:1])}),
+    "integer weights": lambda x: (tr.mean, x, {"weights": every_third(x).astype("int8")}),
+    "wider weights": lambda x: (tr.mean, x, {"weights": np.ones(x.shape[-1])}),
+    "initial": lambda x: (tr.max, x, {"where": every_third(x), "initial": 0}),
+    "dtype": lambda x: (tr.var, x, {"dtype": "float64"}),
+    "masked x": lambda x: (tr.var, np.ma.array(x, mask=every_third(x)), {}),
+    "masked x of a map": lambda x: (tr.softmax, np.ma.array(x, mask=every_third(x)), {}),
+    "masked x of an index": lambda x: (tr.argmax, np.ma.array(x, mask=every_third(x)), {}),
+    "masked x and where": lambda x: (tr.mean, np.ma.masked_greater(x, 1), {"where": x > -1}),
+    "masked weights": lambda x: (tr.mean, x, {"weights": np.ma.masked_less(x, 0)}),
+    "NaN skipped by an index": lambda x: (tr.nanargmax, x, {}),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_KEYWORDS)
+def test_keywords_and_masks_allocate_little(kind):
+    base = np.resize(sample(1001), 8_000_000)
+    for shape, axis in SHAPES:
+        function, x, keywords = WITH_KEYWORDS[kind](base.reshape(shape))
+        call = partial(function, x, axis=axis, **keywords)
+        assert extra_bytes(call) <= x.nbytes / 100 + 2**20, (shape, axis)
+
+
+@pytest.mark.parametrize(
+    ("name", "keyword"), [("var", "where"), ("var", "weights"), ("softmax", "where")]
+)
+def test_keywords_that_touch_an_unreadable_page(name, keyword):
+    rng = np.random.default_rng(0)
+    small = [((rows, n), axis) for rows in (1, 37) for n in (3, 17, 65) for axis in (0, 1)]
+    for shape, axis in [*LAYOUTS.values(), *small]:
+        for at_end in (False, True):
+            own = selection(rng, shape) if keyword == "where" else weights_of(rng, shape, "float32")
+            check(name, sample(shape), axis, **{keyword: fenced(own, at_end)})
 
 
 def test_cross_entropy_holds_few_losses():

@@ -8,31 +8,52 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import WITH_BACKWARD_KERNELS, draw
-from properties import check_seed
+from cases import IN_TURNS, QUICK_SEEDS, WITH_BACKWARD_KERNELS, draw
+from properties import case_of, check_case, check_seed
 from table import TABLE
+from values import WEIGHTS
+from variants import PLAIN_SEEDS
 
 SEEDS = range(1500)
+KEYWORD_SEEDS = [seed for seed in range(PLAIN_SEEDS, PLAIN_SEEDS + 2000) if case_of(seed).keywords]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, *KEYWORD_SEEDS])
 def test_seed(seed):
     check_seed(seed)
 
 
 @pytest.mark.parametrize("seed", [56094787, 948816205])
 def test_a_seed_whose_merges_once_went_on_for_ever(seed):
-    check_seed(seed)
+    check_case(draw(seed))
 
 
 def test_the_seeds_reach_every_entry_and_kind_of_call():
     cases = [draw(seed) for seed in SEEDS]
-    assert {case.name for case in cases if not case.gradient} == set(TABLE)
+    assert {case.name for case in cases if not case.gradient} == set(IN_TURNS)
     assert {case.name for case in cases if case.gradient} == set(WITH_BACKWARD_KERNELS)
     assert {case.options.get("reduction") for case in cases} == {None, "none", "sum", "mean"}
     assert {case.out.view for case in cases if case.out} >= {"in place", "overlapping"}
     assert {case.cores for case in cases} >= {1, 256}
     assert {step for case in cases for step in case.x.view.steps} >= {-1, 0, 2, 3, 4, 5}
+
+
+def test_the_keyword_seeds_reach_every_kind_of_operand():
+    cases = [case_of(seed) for seed in KEYWORD_SEEDS]
+    weights = [(case, case.keywords["weights"]) for case in cases if "weights" in case.keywords]
+    assert {each.data for _, each in weights} == set(WEIGHTS)
+    assert {len(case.shape) - len(each.shape) for case, each in weights} >= {0, 1, 2}
+    assert {step for _, each in weights for step in each.view.steps} >= {-1, 0, 2}
+    assert {name for case in cases for name in case.keywords} == {"where", "weights", "mask of x"}
+    assert any(case.gradient for case in cases)
+
+
+def test_the_fuzzer_reaches_every_entry_with_each_of_its_keywords():
+    cases = [case_of(seed) for seed in range(QUICK_SEEDS, QUICK_SEEDS + 10_000)]
+    reached = {(case.name, key) for case in cases for key in (*case.keywords, *case.options)}
+    assert reached >= {(name, key) for name, entry in TABLE.items() for key in entry.keywords}
+    assert {case.name for case in cases} == set(TABLE)
+    assert {key for _, key in reached} >= {"mask of x", "mask of where", "mask of weights"}
 
 
 def test_a_failure_says_how_to_repeat_it(monkeypatch):

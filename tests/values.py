@@ -5,6 +5,7 @@ import numpy as np
 from expectation import FLOATS
 
 HARD = ("huge", "tiny", "two scales", "offset", "outliers", "ties", "nan", "inf", "masks")
+WEIGHTS = ("ordinary", "wide", "huge", "tiny", "one dominant", "negative")
 
 
 def sample(shape, dtype="float32", name="", seed=0, offset=0.0):
@@ -89,3 +90,54 @@ def values(rng, name, shape, dtype, kind="ordinary", in_float64=False):
         with np.errstate(invalid="ignore"):
             return np.where(x > -50, np.abs(x), x)
     return x
+
+
+def selection(rng, shape):
+    """A `where` or a mask. Long runs, whole slices or all of it may be of one value."""
+    chosen = _some(rng, shape or (1,))
+    if rng.random() < 0.5:
+        chosen |= _some(rng, chosen.shape)
+    return (~chosen if rng.random() < 0.6 else chosen).reshape(shape)
+
+
+def _float_weights(rng, shape, dtype, kind):
+    info, ordinary = ml_dtypes.finfo(dtype), rng.uniform(0.25, 1, shape)
+    reach = min(1e30, float(info.max))
+    if kind == "wide":
+        return reach ** rng.uniform(-1, 1, shape)
+    if kind == "one dominant":
+        few = rng.random(shape) < rng.choice([0, 0.01])
+        few.flat[rng.integers(few.size)] = True
+        return ordinary * np.where(few, reach, rng.choice([1, 1 / reach]))
+    if kind == "negative":  # Their sums are exact, so it is clear which of them are 0.
+        return np.ceil(ordinary * 32) / 8 * np.where(_some(rng, shape), -1, 1)
+    largest, smallest = float(info.max), float(info.tiny)
+    scales = {"huge": [largest, largest**0.6], "tiny": [smallest * 4, smallest**0.6]}
+    return ordinary * rng.choice(scales.get(kind, [2]))
+
+
+def weights_of(rng, shape, dtype, kind="ordinary"):
+    """Half of the draws have zeros."""
+    full = shape or (1,)
+    if dtype in FLOATS:
+        weights = _float_weights(rng, full, dtype, kind).astype(dtype)
+    else:
+        weights = _integers(rng, full, dtype, "offset" if kind == "huge" else "ordinary")
+        weights = weights if kind == "negative" else np.abs(weights)
+    if rng.random() < 0.5:
+        weights[_some(rng, full)] = 0
+    return weights.reshape(shape)
+
+
+def spoil(rng, array, used):
+    """Write NaN, inf and huge values wherever `array`, once broadcast, is not `used`."""
+    if array.dtype.name not in FLOATS:
+        return
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    shape = np.broadcast_shapes(array.shape, np.shape(used))
+    lined_up = (1,) * (len(shape) - stored.ndim) + stored.shape
+    repeats = tuple(axis for axis, size in enumerate(lined_up) if size == 1)
+    unused = ~np.broadcast_to(used, shape).any(repeats).reshape(stored.shape)
+    largest = float(ml_dtypes.finfo(array.dtype.name).max)
+    spoilers = rng.permutation([np.nan, np.inf, -np.inf, largest, -largest])[: rng.integers(1, 6)]
+    stored[unused] = rng.choice(spoilers, unused.sum())
