@@ -150,8 +150,9 @@ class Tile(Grid):
     def offset(self, name: str, at: Place) -> Expr:
         """Where `at`, less its lane, lies in an array."""
         kept, planes, length = self.strides[name][KEPT:]
-        if self.is_dense(name):
-            kept, length = (1, length) if self.across_outputs else (kept, 1)
+        if self.roles.get(name) in (Role.ELEMENT, Role.PARAMETER):
+            step = int(self.is_dense(name))
+            kept, length = (step, length) if self.across_outputs else (kept, step)
         return at.output * kept + at.plane * planes + at.position * length
 
     def element(self, name: str, at: Place) -> Expr:

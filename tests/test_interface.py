@@ -26,7 +26,9 @@ def test_tensors_give_what_arrays_give(name, dtype):
         assert str(result.dtype) == f"torch.{expected.dtype}"
         np.testing.assert_array_equal(result.double(), expected.astype("float64"))
     wide = {"batch_norm_stats": "float32"} if "16" in dtype else {}
-    assert expected.dtype == ("int64" if name.startswith("arg") else wide.get(name, dtype))
+    assert expected.dtype == (
+        "int64" if ("arg" in name or name == "nancount") else wide.get(name, dtype)
+    )
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

@@ -1,17 +1,22 @@
 """`numpy.ma` arrays: their masks become operands, and results are masked where nothing is left."""
 
+import math
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from .ops.extremes import INITIAL, min_
+from .expr.program import Program
+from .ops.declare import Op
+from .ops.extremes import INITIAL, min_, minmax
 from .ops.selection import MASKS, selects
+from .ops.stages import Stage
 from .ops.sums import nancount
 from .runtime import dispatch
-from .runtime.arrays import dtype_of, plain as plain_array
 from .runtime.dispatch import Site
 from .runtime.meaning import bare_array
-from .runtime.plans import bind, stage_of
+from .runtime.plans import bind
 
 
 def _is_masked(value: Any) -> bool:
@@ -31,15 +36,37 @@ def for_loss(value: Any) -> Any:
     return value
 
 
+def _bare(value: Any) -> Any:
+    """`data` would take ten times as long, and keep a subclass, whose meaning `run` checks."""
+    if not _is_masked(value):
+        return value
+    return np.asarray(value) if value.baseclass is np.ndarray else value.data
+
+
+@cache
+def _with_masks(op: Op, count: int) -> Op:
+    return op.given(*MASKS[:count])
+
+
 def _unmasked(site: Site) -> Site:
     """The same call on bare arrays, with their masks as further operands."""
-    arrays = dict(zip(site.op.arrays, (site.x, *site.parameters)))
-    masks = [each.mask for each in arrays.values() if np.ma.getmask(each) is not np.ma.nomask]
-    arrays = {name: each.data if _is_masked(each) else each for name, each in arrays.items()}
-    op, arrays = site.op.given(*MASKS[: len(masks)]), arrays | dict(zip(MASKS, masks))
-    x, *parameters = (arrays[name] for name in op.arrays)
-    out = site.out.data if _is_masked(site.out) else site.out
-    return site._replace(op=op, x=x, parameters=tuple(parameters), out=out)
+    op, x, axis, option, out, scalars, parameters, form = site
+    masks = [mask for mask in map(np.ma.getmask, (x, *parameters)) if mask is not np.ma.nomask]
+    arrays = dict(zip((*op.arrays[1:], *MASKS), (*map(_bare, parameters), *masks)))
+    op = _with_masks(op, len(masks))
+    parameters = tuple([arrays[name] for name in op.arrays[1:]])
+    return Site(op, _bare(x), axis, option, _bare(out), scalars, parameters, form)
+
+
+def _may_have_empty_outputs(op: Op, results: Sequence[Any]) -> bool:
+    """An output with nothing left is NaN, infinite or the op's identity, unless it is an integer."""
+    if any(each.dtype.kind != "f" for each in results) or not results[-1].size:
+        return True
+    low, high = dispatch.run(minmax, results[-1])
+    identity = op.empty[-1] if op.empty else math.nan
+    return not -math.inf < low <= high < math.inf or (
+        low <= identity <= high and identity in results[-1]
+    )
 
 
 def _masks_of_outputs(site: Site, given: dict[str, Any]) -> tuple[Any, Any]:
@@ -64,30 +91,37 @@ def _mask_of_elements(site: Site, given: dict[str, Any]) -> Any:
     return mask
 
 
+def _masks_of_results(site: Site, results: Sequence[Any]) -> Sequence[Any]:
+    op, given = site.op, dict(zip(site.op.arrays[1:], site.parameters))
+    if MASKS[0] in given and op.declared is not nancount and INITIAL[0] not in op.words:
+        if _program(op).maps:
+            return [_mask_of_elements(site, given)]
+        if _may_have_empty_outputs(op, results):
+            # Of two results, it is the second that a correction applies to.
+            return _masks_of_outputs(site, given)[-len(results) :]
+    return [np.zeros(each.shape, bool) for each in results]
+
+
+def _program(op: Op) -> Program:
+    return Stage(op.declared, "float64").program
+
+
 def _with_mask(result: Any, mask: Any) -> Any:
-    if np.ndim(result):
+    if result.ndim:
         return np.ma.MaskedArray(result, mask)
     return np.ma.masked if mask else result
 
 
 def run(site: Site) -> Any:
     own, out = _unmasked(site), site.out
-    program = stage_of(own.op, dtype_of(plain_array(own.x, "x")))[0].program
-    if program.indexed or own.op.updates:  # NumPy's indices have no mask either.
+    if own.op.updates or _program(own.op).indexed:  # NumPy's indices have no mask either.
         result = dispatch.run(*own)
         return result if out is None else out
     if out is not None and not _is_masked(out):
         raise TypeError("out must be a masked array, as the result has a mask")
-    given = dict(zip(own.op.arrays[1:], own.parameters))
-    is_never_masked = own.op.declared is nancount or INITIAL[0] in own.op.words
     results = dispatch.run(*own)
     results = results if type(results) is tuple else (results,)
-    if MASKS[0] not in given or is_never_masked:
-        masks = [np.ma.nomask] * len(results)
-    elif program.maps:
-        masks = [_mask_of_elements(own, given)]
-    else:  # Of two results, it is the second that a correction applies to.
-        masks = list(_masks_of_outputs(own, given))[-len(results) :]
+    masks = _masks_of_results(own, results)
     if out is not None:
         out.mask = masks[0]
         return out

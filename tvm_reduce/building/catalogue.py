@@ -17,7 +17,13 @@ from ..runtime.plans import stage_of
 from ..store.settings import Settings
 
 USUAL_DTYPES = (*FLOATS, "uint8")
-KEYWORDS = {"where": ("where",), "weights": ("weights",), "initial": INITIAL, "masked": MASKS[:1]}
+KEYWORDS = {
+    "where": ("where",),
+    "weights": ("weights",),
+    "initial": INITIAL,
+    "masked": MASKS[:1],
+    "dtype": (WIDENED,),
+}
 Pair = tuple[Op, str]
 """An op, and the dtype of its x."""
 _MOVES = [
@@ -49,11 +55,13 @@ def with_keywords(ops: Iterable[Op], keywords: Iterable[str]) -> list[Op]:
 
 def _takes(op: Op, word: str) -> bool:
     """The layers share their statistics with ops that take keywords, but take none."""
-    return word in op.optional and selects(op)
+    return word in (*op.optional, WIDENED) and selects(op)
 
 
 def calls_of(op: Op, dtype: str) -> Iterator[Stage]:
     """The calls that `op` and its gradient make."""
+    if WIDENED in op.words and real_type(dtype) == "float64":  # No call runs it.
+        return
     stage = stage_of(op, dtype)[0]
     yield stage
     if "weights" in op.words and real_type(dtype) == "float32":
@@ -67,8 +75,9 @@ def calls_of(op: Op, dtype: str) -> Iterator[Stage]:
         yield from calls_of(op.saving, dtype)
     if dtype in FLOATS and op.gradient and not set(MASKS) & set(op.words):
         own = real_type(dtype) if op.gradient.is_composed else dtype
-        used = [OPS[name] for name in op.gradient.uses] + [op] * op.gradient.is_composed
-        yield from (Stage(each.given(*op.words).on(own), own) for each in used)
+        own, words = "float64" if WIDENED in op.words else own, set(op.words) - {WIDENED}
+        used = [OPS[name] for name in op.gradient.uses] + [op.declared] * op.gradient.is_composed
+        yield from (Stage(each.given(*words).on(own), own) for each in used)
     if MASKS[0] in op.words:  # These find the outputs that have nothing left.
         yield from (Stage(each, "bool") for each in (min_, nancount.given(*op.words).on("bool")))
 

@@ -137,12 +137,10 @@ class Memory:
                 return load
             result = self.load(load.source, ramp, left(ramp))
             while name == self.lead and pending:
-                parts_per_line = max(
-                    1, CACHE_LINE // ITEMSIZE[str(load.source.ty.dtype)] // int(ramp.lanes)
-                )
-                touch = self.touch(
-                    pending.pop(), ramp.base, tirx.truncmod(part, parts_per_line) < 1
-                )
+                prefetch = pending.pop()
+                size = int(ramp.lanes) * ITEMSIZE[str(self.arrays[prefetch.array].ty.dtype)]
+                wanted = tirx.truncmod(part, max(1, CACHE_LINE // size)) < 1
+                touch = self.touch(prefetch, ramp.base, wanted)
                 result = tirx.Let(tirx.Var(EFFECT, "int32"), touch, result)
             return result
 

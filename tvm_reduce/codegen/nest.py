@@ -137,7 +137,7 @@ class Nest:
 
 
 ROLLED = """define i32 @rolled() {
-    call void asm "", ""() noduplicate nounwind memory(inaccessiblemem: readwrite)
+    call void asm "", ""() noduplicate nounwind willreturn memory(inaccessiblemem: readwrite)
     ret i32 0 }"""
 
 

@@ -107,7 +107,7 @@ def _located(kind: str, skips_nan: bool) -> Statistic:
     def of(x: Element, chosen: Chosen) -> Located:
         nowhere = identity("min", POSITION.dtype)
         best, position = merge(Located(_losing(kind, x, chosen), chosen.filled(POSITION, nowhere)))
-        if skips_nan or chosen.left_out:
+        if skips_nan or chosen.kept:
             return Located(best, where(position < nowhere, ORIGIN + position, _NOWHERE))
         return Located(best, ORIGIN + position)
 
@@ -116,7 +116,7 @@ def _located(kind: str, skips_nan: bool) -> Statistic:
 
 def _place(state: Located, chosen: Chosen) -> Value:
     """0 if all is masked, as in NumPy."""
-    return where(state.place < _NOWHERE, state.place, 0) if chosen.left_out else state.place
+    return where(state.place < _NOWHERE, state.place, 0) if chosen.kept else state.place
 
 
 def _place_of_present(state: Located) -> Value:

@@ -19,7 +19,6 @@ from ..expr.values import (
     fma,
     fold,
     isfinite,
-    isnan,
     sqrt,
     total,
     where,
@@ -44,8 +43,8 @@ from .units import (
 class Spread(NamedTuple):
     """The mean is (pivot + offset) * unit, and the sum of squared deviations m2 * unit**2.
 
-    With weights, `size` is their sum and `total` that of the weighted elements. These two and
-    `m2` then count in `weight_unit` too.
+    With weights, `size` is their sum and `total` that of the weighted elements, which gives the
+    mean even where the pivot outweighs it. These two and `m2` then count in `weight_unit` too.
     """
 
     size: Value
@@ -59,9 +58,7 @@ class Spread(NamedTuple):
     def mean(self) -> Value:
         if self.total is None:
             return where(self.size > 0, (self.pivot + self.offset) * self.unit, math.nan)
-        # With a negative weight, only the plain sum means anything.
-        scaled = where(isnan(self.m2), self.total / self.size, self.pivot + self.offset)
-        return where(self.size.equals(0), math.nan, scaled * self.unit)
+        return where(self.size.equals(0), math.nan, self.total / self.size * self.unit)
 
     def scaled_variance(self, correction: Value | float) -> Value:
         if self.weight_unit:
@@ -95,9 +92,7 @@ def _finite_or_zero(x: Value) -> Value:
 
 def _guess_pivot(x: Value, chosen: Selection) -> Value:
     sampled = (
-        fold("add", chosen.filled(x.like(1), 0), sample=True)
-        if chosen.left_out
-        else x.like(SAMPLED)
+        fold("add", chosen.filled(x.like(1), 0), sample=True) if chosen.kept else x.like(SAMPLED)
     )
     shrink = 2.0**-10  # A sample has fewer elements than this divides by, so it cannot overflow.
     guess = fold("add", chosen.filled(x * shrink, 0), sample=True) * (1 / shrink / sampled)
@@ -141,8 +136,8 @@ def _weighted_sums(deviation: Value, weight: Value, when: Value | None = None) -
     return [total(term, when) for term in terms]
 
 
-def _weighted_with_care(x: Value, weight: Value, is_signed: Value, when: Value) -> list[Value]:
-    """The size, unit, pivot, two sums and weight's unit, however uneven the weights are.
+def _weighted_with_care(x: Value, weight: Value, when: Value) -> list[Value]:
+    """The fields of `_weighted_moments`, however uneven the weights are.
 
     The heaviest element lies within sqrt(n) deviations of the mean, so one step from it finds a
     pivot that is close enough.
@@ -151,32 +146,31 @@ def _weighted_with_care(x: Value, weight: Value, is_signed: Value, when: Value) 
     (unit, x), (weight_unit, weight) = rescaled(x, when), rescaled(weight, when)
     anchor = _finite_or_zero(fold("max", where(is_heaviest, x, -math.inf), when=when))
     size, drift = total(weight, when), total(weight * (x - anchor), when)
-    pivot = where(is_signed, 0, _finite_or_zero(anchor + drift / size))
-    return [size, unit, pivot, *_weighted_sums(x - pivot, weight, when), weight_unit]
+    pivot = _finite_or_zero(anchor + drift / size)
+    sums = _weighted_sums(x - pivot, weight, when)
+    return [size, unit, pivot, *sums, weight_unit, total(weight * x, when)]
 
 
 def _weighted_moments(x: Value, chosen: Selection, weight: Value) -> Spread:
-    pivot = _guess_pivot(x, chosen)
-    deviation, is_signed = chosen.filled(x - pivot, 0), fold("min", weight) < 0
-    narrow = (total(weight), *_weighted_sums(deviation, weight))
-    size, first, second, base = (each.astype("float64") for each in (*narrow, pivot))
+    pivot, is_signed = _guess_pivot(x, chosen), fold("or", weight.bits) < 0
+    deviation, x = chosen.filled(x - pivot, 0), chosen.filled(x, 0)
+    size, first, second = total(weight), *_weighted_sums(deviation, weight)
     offset = first / _divisor(size)
-
-    def is_off(share: float, ratio: float) -> Value:
-        """Whether the pivot costs the variance that share of its sum, or outweighs the mean."""
-        return (first * offset > second * share) | (abs(base) > abs(base + offset) * ratio)
-
-    needs_care = is_signed | is_off(1 - 1e-4, 1000) | is_extreme(base * base, ~pivot.equals(0))
-    needs_care |= is_extreme(narrow[0], size > 0) | is_extreme(narrow[2], any_nonzero(deviation))
-    doubt, better = is_off(2 / 3, 8), x.like(base + offset)
+    # The pivot takes the share `first * offset` of the second sum. Near all, no digit is left.
+    doubt, needs_care = (first * offset > second * share for share in (2 / 3, 1 - 1e-4))
+    needs_care |= (
+        is_signed | is_extreme(size, size > 0) | is_extreme(second, any_nonzero(deviation))
+    )
+    for each in (pivot * size, pivot * abs(pivot)):
+        needs_care |= is_extreme(each, ~pivot.equals(0) & (size > 0))
+    better = pivot + offset
     again = (better, *_weighted_sums(chosen.filled(x - better, 0), weight, doubt))
-    kept = where_each(doubt, again, (pivot, *narrow[1:]))
-    careful = _weighted_with_care(chosen.filled(x, 0), weight, is_signed, needs_care)
-    size, unit, pivot, first, second, weight_unit = where_each(
-        needs_care, careful, (size, 1, *kept, 1)
+    usual = (size, 1, *where_each(doubt, again, (pivot, first, second)), 1, total(weight * x))
+    size, unit, pivot, first, second, weight_unit, weighted = where_each(
+        needs_care, _weighted_with_care(x, weight, needs_care), usual
     )
     state = _from_sums(size, unit, pivot, first, where(is_signed, math.nan, second))
-    return state._replace(weight_unit=weight_unit, total=fma(pivot, size, first))
+    return state._replace(weight_unit=weight_unit, total=weighted)
 
 
 def merge_moments(parts: Spread) -> Spread:

@@ -70,7 +70,7 @@ def _cube_root(x: Value) -> Value:
 
 
 def _nonzero(x: Element, chosen: Chosen) -> Plain:
-    return Plain(chosen.without(x.equals(0)).size)
+    return Plain(chosen.only(~x.equals(0)).size)
 
 
 def _largest(x: Element, chosen: Chosen) -> Plain:

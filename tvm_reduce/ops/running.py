@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from ..expr.elementary import reciprocal_of_power
 from ..expr.program import Role
-from ..expr.values import Value, isfinite, isnan, where
+from ..expr.values import Value, isfinite, isnan, where, where_each
 from .declare import Argument, Element, Group, Op, Scalar, Statistic, op, statistic
 from .moments import MOMENTS, PRESENT_MOMENTS, Spread, merge_moments
 from .units import is_far, unit_for
@@ -70,6 +70,10 @@ def _common_unit(*states: Running | Spread) -> tuple[Value, list[Value]]:
 def _add(state: Spread, old: Annotated[Running, Group(_running)]) -> tuple[Value, ...]:
     """Chan's formula, as a step from the mean of the heavier side."""
     new = Spread(*(each and each.astype("float64") for each in state))  # type: ignore[arg-type]
+    if new.total:
+        mean = new.total / new.size
+        precise = where_each(abs(new.pivot) > abs(mean) * 8, (mean, mean.like(0)), new[2:4])
+        new = new._replace(pivot=precise[0], offset=precise[1])
     unit, (old_factor, new_factor) = _common_unit(old, new)
     new_weight_unit = new.weight_unit or unit.like(1)
     added = new.size * new_weight_unit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..dtypes import FLOATS
 from ..expr.elementary import exp, log, log1p, real, reciprocal_of_power
-from ..expr.values import Value, fold, isfinite, total, unless, where, where_each
+from ..expr.values import Value, fold, isfinite, isnan, total, unless, where, where_each
 from .declare import Element, Gradient, Op, op, statistic
 from .extremes import max_
 from .gradients import Backward, Tensor, from_slopes, the_results
@@ -83,8 +83,8 @@ class WeightedExcess(NamedTuple):
         whole = self.head + self.rest
         near_one = (whole > 0.5) & (whole < 2)
         own = where(near_one, log1p((self.head - 1) + self.rest), log(whole))
-        # Where top is not finite, only a NaN among the others can change the result.
-        return where(isfinite(self.top), own + (log(self.unit) + self.top), self.top + whole * 0)
+        beyond = where(isnan(whole), math.nan, self.top)
+        return where(isfinite(self.top), own + (log(self.unit) + self.top), beyond)
 
 
 def _head_and_rest(x: Value, top: Value, weight: Value, when: Value | None = None) -> list[Value]:
@@ -123,7 +123,10 @@ def _careful_excess(x: Element, chosen: Weighed) -> Excess | WeightedExcess:
 def _merge_careful(parts: Excess | WeightedExcess) -> Excess | WeightedExcess:
     if isinstance(parts, Excess):
         return merge_excess(parts)
-    top, (unit, factor) = fold("max", parts.top), common_unit(parts.unit, parts.head.equals(0))
+    top, (unit, factor) = (
+        fold("max", parts.top),
+        common_unit(parts.unit, (parts.head + parts.rest).equals(0)),
+    )
     head, others = _head_and_rest(parts.top, top, parts.head * factor)
     share = where(parts.top.equals(top), 1, exp(parts.top - top))
     return WeightedExcess(top, others + total(parts.rest * factor * share), head, unit)

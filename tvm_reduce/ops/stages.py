@@ -56,7 +56,8 @@ def field_name(index: int) -> str:
 def _read(operand: Operand) -> Value:
     level = {Role.SCALAR: Level.UNIFORM, Role.OUTPUT: Level.OUTPUT}.get(operand.role, Level.ELEMENT)
     stored = Value("operand", stored_as(operand.dtype), detail=operand.name, level=level)
-    return decode(stored, operand.dtype)
+    is_flag = operand.role is Role.PARAMETER and operand.dtype == "bool"  # It is only tested.
+    return stored if is_flag else decode(stored, operand.dtype)
 
 
 def _arguments(function: Callable[..., Any], given: dict[str, Value]) -> list[Any]:

@@ -77,7 +77,7 @@ def _weighted_sum(x: Value, weight: Value) -> Sum:
 def _sum(x: Value, chosen: Selection) -> Sum:
     if chosen.weight:
         return _weighted_sum(chosen.filled(real(x), 0), chosen.filled(chosen.weight, 0))
-    size = chosen.left_out and chosen.size
+    size = chosen.kept and chosen.size
     if ITEMSIZE[x.dtype] <= 2:
         return Sum(real(x).like(1), real(integer_total(chosen.filled(x, 0))), size)
     term = chosen.filled(real(x), negative_zero(real(x)))  # With -0, that is a masked add.

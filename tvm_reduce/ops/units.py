@@ -8,7 +8,7 @@ from ..expr.values import Value, fold, where
 
 def is_tame(x: Value) -> bool:
     """Whether x was widened from a type too narrow for its squares and cubes to leave range."""
-    return is_tame(x.args[2]) if x.op == "select" else x.op == "cast"
+    return is_tame(x.args[1]) if x.op == "select" else x.op == "cast"
 
 
 def bound(like: Value, reach: float) -> float:

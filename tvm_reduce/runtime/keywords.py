@@ -35,12 +35,11 @@ _RESOLVED = SimpleNamespace()
 def _resolve_name(name: str, words: tuple[str, ...], dtype: Any, x: Any, weights: Any) -> str:
     """The last three are dtypes. Float weights promote x, as in NumPy."""
     asked = () if dtype is None else (_result_dtype(dtype),)
-    if weights is not None:
-        own, other = dtype_name(x), dtype_name(weights)
-        if other == "float64" and own in ("float32", *HALVES):
-            words = (*words, WIDENED)
-        elif own in HALVES and other in FLOATS and other != own:
-            asked = asked or ("float32",)
+    own, other = (None if each is None else dtype_name(each) for each in (x, weights))
+    if own in ("float32", *HALVES) and "float64" in (other, *asked):
+        words = (*words, WIDENED)
+    elif own in HALVES and other in FLOATS and other != own:
+        asked = asked or ("float32",)
     found = op_named(name).given(*words, *asked)
     setattr(_RESOLVED, found.name, found)
     return found.name
@@ -85,12 +84,14 @@ def resolve(
         if initial is None and INITIAL[0] in op.optional:
             raise ValueError(f"{op.name} has no identity, so where needs initial beside it")
         words, arrays = ("where",), (where,)
+    x = _with_dtype(x, "x")
     if initial is not None:
-        x, words = _with_dtype(x, "x"), (*words, *INITIAL)
         bits = _bits_of_initial(initial, x.dtype, dtype, getattr(out, "dtype", None))
-        scalars = (bits >> 32, bits & 0xFFFF_FFFF)
+        words, scalars = (*words, *INITIAL), (bits >> 32, bits & 0xFFFF_FFFF)
     if weights is None:
-        return variant(op, words, dtype), x, arrays, scalars
-    x, weights = _with_dtype(x, "x"), _with_dtype(weights, "weights")
+        return variant(op, words, dtype, x.dtype), x, arrays, scalars
+    if type(weights) is float and dtype is None and dtype_name(x.dtype) in FLOATS:
+        dtype = x.dtype  # As in NumPy, a Python number does not promote.
+    weights = _with_dtype(weights, "weights")
     own = variant(op, (*words, "weights"), dtype, x.dtype, weights.dtype)
     return own, x, (*arrays, weights), scalars

@@ -168,19 +168,26 @@ def bind_input(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping]
 
 @cfunc
 @nogil
+def check_holds(
+    plan: pointer[Plan], operand: pointer[Operand], dtype: cython.int, is_given: bint
+) -> cython.void:
+    """`dtype` is that of a result that `is_given`, or else the one that the call asks for."""
+    if dtype != operand.dtype if operand.is_index else dtype // 4 < operand.dtype // 4:
+        if is_given:
+            say_of(plan.call, operand.name, " has dtype ")
+        else:
+            say(plan.call, "dtype is ")
+        say_dtype(plan.call, dtype)
+        say(plan.call, ", which cannot hold a result of ")
+        say_dtype(plan.call, operand.dtype)
+        refuse(plan, "TypeError")
+
+
+@cfunc
+@nogil
 def check_destination(plan: pointer[Plan], array: cython.int) -> cython.void:
     call, operand, view = plan.call, plan.signature.operands + array, plan.call.views + array
-    dtype = view.dtype % DTYPES
-    if dtype != operand.dtype if operand.is_index else dtype // 4 < operand.dtype // 4:
-        if has(call.given, array):
-            say_of(call, operand.name, " has dtype ")
-        else:
-            say(call, "dtype is ")
-        say_dtype(call, dtype)
-        say(call, ", which cannot hold a ")
-        say_dtype(call, operand.dtype)
-        say(call, " result")
-        refuse(plan, "TypeError")
+    check_holds(plan, operand, view.dtype % DTYPES, True)
     is_broadcast: bint = False
     is_empty: bint = False
     for dim in range(view.ndim):
@@ -236,11 +243,11 @@ def bind_result(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping
         call.views[array] = call.views[operand.replaces]
         call.given |= bit(array)
     is_terms: bint = array == plan.signature.inputs + plan.signature.results
+    is_typed: bint = plan.result_dtype >= 0 and not is_terms
+    if is_typed:
+        check_holds(plan, operand, plan.result_dtype, False)
     if is_terms or not (call.is_allocated or has(call.given, array)):
-        is_typed: bint = plan.result_dtype >= 0 and not is_terms
         lay_out(plan, call.views + array, plan.result_dtype if is_typed else operand.dtype, mapping)
-        if is_typed:
-            check_destination(plan, array)
     elif call.views[array].dtype == NO_DATA:
         attach_broadcast(plan.box, array, Array(array, NO_DATA, 0))
         return
