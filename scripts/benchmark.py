@@ -8,10 +8,12 @@ from typing import Annotated
 import typer
 from bench import report
 from bench.cases import backward_cases, forward_cases
-from bench.libraries import LIMITS, OURS, PEERS
-from bench.timing import measure
-from rich.console import Console
-from rich.progress import track
+from bench.libraries import LIBRARIES, LIMITS, OURS, PEERS
+
+
+def fail_on(wrong: list[report.Result]) -> None:
+    if wrong:
+        raise SystemExit(f"wrong results: {[str(each.case) for each in wrong]}")
 
 
 def main(
@@ -29,7 +31,17 @@ def main(
     programs: Annotated[
         bool, typer.Option(help="Time new shapes, views and whole scripts instead.")
     ] = False,
+    keywords: Annotated[
+        bool, typer.Option(help="Time masks, weights and Moments instead.")
+    ] = False,
 ) -> None:
+    if keywords:
+        from bench.keywords import run
+
+        text, wrong = run(seed, only)
+        print(text)
+        fail_on(wrong)
+        return
     if sweeps or programs:
         from bench.programs import PROGRAMS
         from bench.sweeps import SWEEPS
@@ -42,16 +54,13 @@ def main(
     cases = [
         each for each in forward_cases(seed) + backward_cases(seed) if re.search(only, str(each))
     ]
-    measured = measure(cases, [*OURS, *(peer or PEERS), *LIMITS])
-    shown = track(measured, "timing", len(cases), console=Console(stderr=True), auto_refresh=False)
-    results = [report.Result(case, **found) for found, case in zip(shown, cases)]
+    results = report.timed(cases, [*OURS, *(peer or PEERS), *LIMITS], LIBRARIES)
     text = report.markdown(results, " ".join(["python scripts/benchmark.py", *sys.argv[1:]]))
     print(text)
     if output:
         (output / "speed-cases.md").write_text(text)
         report.chart(results, output / "speed.png")
-    if wrong := [str(each.case) for each in results if not each.is_right]:
-        raise SystemExit(f"wrong results: {wrong}")
+    fail_on([each for each in results if not each.is_right])
 
 
 if __name__ == "__main__":

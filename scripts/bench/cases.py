@@ -3,7 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -86,13 +86,13 @@ def inputs(case: Case) -> list[np.ndarray]:
     return [each.astype("float64") for each in arrays] if case.dtype == "float64" else arrays
 
 
+def odd_shape(rng: random.Random, *sizes: int) -> tuple[int, ...]:
+    """Within a quarter of each size."""
+    return tuple(rng.randint(size * 3 // 4, size * 5 // 4) for size in sizes)
+
+
 def forward_cases(seed: int) -> list[Case]:
-    rng = random.Random(seed)
-
-    def odd(*sizes: int) -> tuple[int, ...]:
-        """Within a quarter of each size."""
-        return tuple(rng.randint(size * 3 // 4, size * 5 // 4) for size in sizes)
-
+    odd = partial(odd_shape, random.Random(seed))
     tokens, nchw, nhwc = (2048, 768), (16, 256, 28, 28), (16, 28, 28, 256)
     images, classes = (16, 224, 224, 3), (4, 21, 128, 128)
     cases = [

@@ -9,6 +9,8 @@ import numpy as np
 from .cases import GROUPS, MAPS, NAN_SKIPPING, PER_CHANNEL, Case
 
 Timed = Callable[[], Any] | None
+Library = Callable[[Any, list[np.ndarray]], Timed]
+"""Makes the call to time from a case and its inputs."""
 EPS = 1e-5
 
 

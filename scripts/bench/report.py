@@ -3,15 +3,19 @@
 import importlib.metadata
 import os
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
+from rich.console import Console
+from rich.progress import track
+
 from tvm_reduce.cpu import host
 
 from .cases import ALL_OPS, CORE, SIZE_CLASSES, Case
-from .libraries import LIMITS, OURS, PEERS
+from .libraries import LIMITS, OURS, PEERS, Library
+from .timing import measure
 
 EAGER = ("NumPy", "PyTorch")
 PACKAGES = ("numpy", "scipy", "torch", "onnxruntime", "jax", "numbagg", "bottleneck")
@@ -52,6 +56,28 @@ class Result:
     @property
     def share_of_limit(self) -> float | None:
         return self.speed_up(LIMITS, "ours (out=)" if "ours (out=)" in self.seconds else "")
+
+
+def timed(
+    cases: Sequence[Case], names: Sequence[str], libraries: Mapping[str, Library]
+) -> list[Result]:
+    measured = measure(cases, names, libraries)
+    shown = track(measured, "timing", len(cases), console=Console(stderr=True), auto_refresh=False)
+    return [Result(case, **found) for found, case in zip(shown, cases)]
+
+
+def machine(packages: Iterable[str]) -> str:
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    cpu = f"{host().name} ({host().level}), {os.cpu_count()} cores"
+    return f"CPU {cpu}; Python {platform.python_version()}, {versions}."
+
+
+def failures(results: Iterable[Result]) -> str:
+    return "\n".join(
+        f"- {name} failed on {each.case}: {why}"
+        for each in results
+        for name, why in each.failed.items()
+    )
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -119,7 +145,6 @@ def _row(result: Result) -> list[object]:
 
 
 def markdown(results: Sequence[Result], command: str) -> str:
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
     header = (
         "Case",
         "Arrays (us)",
@@ -132,19 +157,13 @@ def markdown(results: Sequence[Result], command: str) -> str:
         "Our error",
         "Its error",
     )
-    failures = [
-        f"- {name} failed on {each.case}: {why}"
-        for each in results
-        for name, why in each.failed.items()
-    ]
-    machine = f"{host().name} ({host().level}), {os.cpu_count()} cores"
     parts = (
         "# Every benchmark case",
         f"Written by `{command}`. [speed.md](speed.md) has the method.",
-        f"CPU {machine}; Python {platform.python_version()}, {versions}.",
+        machine(PACKAGES),
         _summary(results),
         table(header, map(_row, results)),
-        "\n".join(failures),
+        failures(results),
     )
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -7,14 +7,14 @@ import statistics
 import time
 import timeit
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from .cases import Case, inputs
-from .libraries import LIBRARIES, LIMITS, REFERENCE
+from .libraries import LIMITS, REFERENCE, Library
 
 ROUNDS = 5
 ROUND_SECONDS = 0.04
@@ -33,17 +33,19 @@ def seconds_per_call(function: Callable[[], Any], budget: float = ROUND_SECONDS)
 def sample_of(result: Any) -> list[np.ndarray]:
     """Evenly spread elements of each result, to check."""
     samples = []
+    if hasattr(result, "merge"):  # Moments
+        result = result.mean(), result.var()
     for each in result if isinstance(result, tuple | list) else [result]:
         flat = (
             each.detach().double().numpy().ravel()
             if hasattr(each, "detach")
-            else np.asarray(each).ravel()
+            else np.ma.filled(each, np.nan).ravel()
         )
         samples.append(flat[:: flat.size // SAMPLES | 1].astype("float64"))
     return samples
 
 
-def _serve(name: str, pipe: Any) -> None:
+def _serve(library: Library, pipe: Any) -> None:
     warnings.simplefilter("ignore")
     function = None
     while True:
@@ -53,17 +55,17 @@ def _serve(name: str, pipe: Any) -> None:
             continue
         function = None
         try:
-            function = LIBRARIES[name](request, inputs(request))
+            function = library(request, inputs(request))
             pipe.send(function and sample_of(function()))
         except Exception as error:
             pipe.send(repr(error)[:200])
 
 
 @contextmanager
-def _process(name: str) -> Iterator[Callable[[Case | None], Any]]:
+def _process(library: Library) -> Iterator[Callable[[Case | None], Any]]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(name, theirs))
+    process = context.Process(target=_serve, args=(library, theirs))
     process.start()
     theirs.close()
 
@@ -90,14 +92,16 @@ def error_of(sample: list[np.ndarray], exact: list[np.ndarray]) -> float:
     )
 
 
-def measure(cases: Sequence[Case], names: Sequence[str]) -> Iterator[dict[str, Any]]:
+def measure(
+    cases: Sequence[Case], names: Sequence[str], libraries: Mapping[str, Library]
+) -> Iterator[dict[str, Any]]:
     """For each case, every library's median seconds and error, or why it failed."""
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
     # Else glibc returns freed results to the system now and then, and luck decides who pays.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     with ExitStack() as stack:
-        ask = {name: stack.enter_context(_process(name)) for name in (REFERENCE, *names)}
+        ask = {name: stack.enter_context(_process(libraries[name])) for name in (REFERENCE, *names)}
         for case in cases:
             exact = ask[REFERENCE](case)
             samples = {name: ask[name](case) for name in names}
