@@ -141,8 +141,8 @@ def softmax(x, axis, where=True):
     return np.exp(log_softmax(x, axis, where))
 
 
-def normalize(p, x, axis):
-    return x / np.maximum(norm(p, x, axis, True), 1e-12)
+def normalize(p, x, axis, where=True):
+    return x / np.maximum(norm(p, x, axis, True, where), 1e-12)
 
 
 def rms_norm(x, axis, weight=1):

@@ -1,6 +1,7 @@
 """Judges a call's results: their dtype, their mask and their distance from the exact values."""
 
 import warnings
+from functools import reduce
 
 import ml_dtypes
 import numpy as np
@@ -75,7 +76,7 @@ class Expectation:
         weights = options["weights"].dtype.name if "weights" in options else None
         self.dtype = dtype or result_dtype(name, x.dtype.name, weights)
         self.in_float64 = "float64" in (self.dtype, result_dtype("var", x.dtype.name, weights))
-        is_masked = _masks(x, options) and "arg" not in name
+        masks = _masks(x, options)
         x, options = without_masks(x, options)
         if weights:
             options["weights"] = extended(options["weights"])
@@ -93,11 +94,13 @@ class Expectation:
                 size = scale(wide, axis, exact, in_float64=self.in_float64, **given)
                 self.results.append((exact, size))
         self.is_refused = name.startswith("nanarg") and np.any(self.results[0][0] < 0)
-        self.mask = self._mask(name, x, axis, **given) if is_masked else None
+        self.mask = self._mask(name, masks, x, axis, **given)
 
-    def _mask(self, name, x, axis, where=True, initial=None, **_):
-        if self.entry.maps:
-            return ~np.broadcast_to(where, x.shape)
+    def _mask(self, name, masks, x, axis, where=True, initial=None, **_):
+        if not masks or "arg" in name:
+            return None
+        if self.entry.maps:  # What only `where` leaves out has a value.
+            return reduce(np.logical_or, masks, np.zeros(x.shape, bool))
         has_value_for_nothing = name == "nancount" or initial is not None
         return (count(x, axis, where) == 0) & (not has_value_for_nothing)
 

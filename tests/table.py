@@ -226,6 +226,11 @@ TABLE = {
         ),
     ),
 }
+TAKING_MASKS = [
+    name
+    for name, entry in TABLE.items()
+    if "where" in entry.keywords or "arg" in name or name.startswith("normalize")
+]
 
 
 def check(name, x, axis, **options):

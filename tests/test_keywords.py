@@ -131,6 +131,7 @@ def test_lists_and_scalars_as_operands():
     assert tr.sum(x, where=[True, False, True]) == 5
     assert tr.sum(x, weights=[3, 0, 0.5]) == 5
     assert tr.sum(x, weights=2) == 14
+    assert tr.sum(X, 1, weights=2.0).dtype == X.dtype
     assert tr.sum(x, where=False) == 0
     assert tr.max(x, where=True) == 4
 

@@ -4,12 +4,10 @@ import netCDF4
 import numpy as np
 import pytest
 from shapes import LAYOUTS
-from table import TABLE, check
+from table import TAKING_MASKS, check
 from values import sample, selection, spoil, weights_of
 
 import tvm_reduce as tr
-
-TAKING_MASKS = [name for name in TABLE if "where" in TABLE[name].keywords or "arg" in name]
 
 
 def masked_rows(name="", seed=0):
@@ -75,6 +73,19 @@ def test_a_scalar_with_nothing_left_is_the_masked_constant():
         assert result is np.ma.masked
 
 
+def test_a_result_that_equals_the_identity_is_not_masked():
+    x = np.ma.array(np.float32([1, -1, -1, 5]), mask=[False, False, False, True])
+    assert (tr.sum(x[:2]), tr.prod(x)) == (0, 1)
+    assert tr.sum(x.reshape(2, 2), 1).tolist() == [0, -1]
+
+
+def test_channel_statistics_of_a_masked_array():
+    x = masked_rows()
+    mean, var_sum = tr.batch_norm_stats(x, channel_axis=0)
+    assert_same(mean, as_numpy_gives("mean", x, 1))
+    assert_same(var_sum, as_numpy_gives("var", x, 1) * x.count(1))
+
+
 def test_a_nan_that_is_not_masked_stays_in_view():
     x = masked_rows()
     x[3, 0] = np.nan
@@ -91,7 +102,7 @@ def test_an_array_without_a_mask(name):
 @pytest.mark.parametrize("dtype", ["int16", "bool"])
 def test_masked_integers(dtype):
     x = np.ma.array(sample((6, 100)).astype(dtype), mask=masked_rows().mask)
-    for name in ("sum", "min", "argmin"):
+    for name in ("sum", "min", "argmin", "nanargmin"):
         check(name, x, 1)
 
 
@@ -121,6 +132,11 @@ def test_a_weighted_mean_is_numpys_average():
 
 def test_an_initial_stands_where_all_is_masked():
     assert check("max", masked_rows(), 1, initial=-9)[0] == -9
+
+
+def test_softmax_masks_nothing_for_where():
+    where = sample(100, seed=1) > -1
+    assert not check("softmax", masked_rows(), 1, where=where)[-1].mask.any()
 
 
 def test_out_must_be_able_to_take_the_mask():

@@ -9,7 +9,7 @@ import numpy as np
 from cases import QUICK_SEEDS, SIBLINGS, Spread, out_dtypes, pick
 from exact import axes_of
 from expectation import FLOATS, INTEGERS
-from table import TABLE
+from table import TABLE, TAKING_MASKS
 from values import WEIGHTS, values
 from views import random_view
 
@@ -38,8 +38,7 @@ def _on_offer(case):
     if case.gradient:
         return [each for each in entry.keywords if each == "where"]
     offered = [each for each in entry.keywords if each != "dtype" or not case.out]
-    takes_masks = "where" in offered or "arg" in case.name
-    return offered + ["masks"] * (takes_masks and not case.tensors and not case.out)
+    return offered + ["masks"] * (case.name in TAKING_MASKS and not case.tensors and not case.out)
 
 
 def _quick_keywords(case):
