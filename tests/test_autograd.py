@@ -7,6 +7,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import tvm_reduce as tr
+from tvm_reduce.ops.layer_gradients import norm_backward_all
+from tvm_reduce.runtime import compiled as call_path
+from tvm_reduce.runtime.dispatch import Site
+from tvm_reduce.runtime.plans import plan_of
 from tvm_reduce.torch import operator, tensors
 
 SHAPE = (3, 4, 5)
@@ -50,6 +54,21 @@ KERNELS = {
         )
         for how in ("mean", "sum", "none")
     },
+    "cross_entropy adjusted": (
+        lambda x: tr.cross_entropy(
+            x,
+            target_for(x),
+            axis=1,
+            ignore_index=-1,
+            weight=running(x)[0].cumsum(0),
+            label_smoothing=0.2,
+            temperature=0.7,
+        ),
+        (),
+    ),
+    "softmax tempered": (partial(tr.softmax, axis=1, temperature=0.7), ()),
+    "log_softmax tempered": (partial(tr.log_softmax, temperature=3), ()),
+    "logsumexp tempered": (partial(tr.logsumexp, axis=1, temperature=0.7), ()),
     "layer_norm": (tr.layer_norm, (-1, -1)),
     "layer_norm plain": (partial(tr.layer_norm, axis=(0, 1)), ()),
     "rms_norm": (tr.rms_norm, (-1,)),
@@ -64,6 +83,11 @@ STOCK = {
     "rms_norm": lambda x, w: functional.rms_norm(x, w.shape, w, 1e-5),
     "group_norm": lambda x, *p: functional.group_norm(x.contiguous(), 2, *p),
     "batch_norm training": lambda x, *p: functional.batch_norm(x, None, None, *p, True),
+    "batch_norm": lambda x, *p: functional.batch_norm(x, *running(x), *p),
+    "logsumexp": partial(torch.logsumexp, dim=(0, 2)),
+    "std": partial(torch.std, dim=(0, 2), correction=0),
+    "var keepdims": partial(torch.var, dim=1, keepdim=True),
+    "max": partial(torch.amax, dim=(0, 2)),
 }
 ALL = COMPOSED | KERNELS
 
@@ -74,12 +98,12 @@ def leaves(name, shape=SHAPE, dtype=torch.float64):
     return [torch.randn(each, generator=generator).to(dtype).requires_grad_() for each in shapes]
 
 
-def gradients(function, inputs):
+def gradients(function, inputs, **options):
     result = function(*inputs)
     result = result[-1] if isinstance(result, tuple) else result
     quarters = torch.randint(-8, 9, result.shape, generator=torch.Generator().manual_seed(1))
     upstream = ((quarters + 0.5) / 4).to(result.dtype)
-    return torch.autograd.grad(result, inputs, upstream)
+    return torch.autograd.grad(result, inputs, upstream, **options)
 
 
 def assert_near(found, exact, tolerance):
@@ -93,15 +117,11 @@ def test_gradcheck(name):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_a_second_derivative_is_right_or_raises(name):
-    check = partial(torch.autograd.gradgradcheck, ALL[name][0], leaves(name), fast_mode=True)
-    if name in KERNELS or name == "logsumexp":
-        try:
-            assert check()
-        except RuntimeError as error:
-            assert "second derivatives" in str(error)
-    else:
-        assert check()
+def test_a_second_derivative_is_right(name):
+    function, inputs = ALL[name][0], leaves(name)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    # That checks the composed first derivative only against itself.
+    assert_near(gradients(function, inputs, create_graph=True), gradients(function, inputs), 1e-13)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -320,3 +340,30 @@ def test_out_under_compile_runs_outside_the_graph():
     x, out = torch.randn(2, 3, 5)
     torch.compile(lambda x, out: tr.softmax(x + 1, out=out), backend="eager")(x, out)
     assert torch.equal(out, tr.softmax(x + 1))
+
+
+@pytest.mark.parametrize("length", [4, 100, 300_001])
+def test_the_gradient_of_a_product_at_zeros_and_tiny_factors(length):
+    x = torch.ones(4, length, dtype=torch.float64)
+    x[:, 1], x[1:3, -1], x[2, 0], x[3, 0], x[3, -1] = -3, 0, 0, 1e-200, 1e-200
+    expected = torch.zeros_like(x)
+    expected[0], expected[0, 1], expected[1, -1], expected[3, [0, -1]] = -3, 1, -3, -3e-200
+    (found,) = torch.autograd.grad(tr.prod(x.requires_grad_(), 1).sum(), x)
+    torch.testing.assert_close(found, expected, rtol=1e-15, atol=0)
+
+
+def test_the_gradients_of_a_norm_s_input_and_parameters_share_their_pieces():
+    x = torch.randn(4000, 512)
+    operands = (x, None, None, None, x[:, 0].contiguous(), None)
+    site = Site(norm_backward_all, x, -1, False, None, (1.0,), operands)
+    plan = plan_of(site)
+    own = [each for each in plan.launches if getattr(each.kernel, "stage", None)]
+    assert {each.kernel.stage.op.name for each in own} == {"norm_backward", "parameter_gradients"}
+    steps = call_path.plan_of(site, False)["steps"]
+    assert steps[0]["turns"] > 1 and plan.scratch_bytes <= x.nbytes / 100 + 2**20
+
+
+def test_an_empty_batch_gives_the_parameters_zero_gradients():
+    x, weight, bias = leaves("layer_norm", (0, 4, 5))
+    tr.layer_norm(x, weight, bias).sum().backward()
+    assert weight.grad.tolist() == bias.grad.tolist() == [0] * 5

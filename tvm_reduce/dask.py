@@ -124,8 +124,8 @@ def plain(value: Any, name: str, is_written: bool) -> Any:
     raise TypeError(f"{name} is a Dask array, which this call would have to compute whole")
 
 
-def for_loss(value: Any) -> Any:
-    return value
+def loss_dtype(logits: Any) -> None:
+    return None
 
 
 def run(site: Site) -> Any:

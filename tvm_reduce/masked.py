@@ -12,7 +12,7 @@ from .ops.declare import Op
 from .ops.extremes import INITIAL, min_, minmax
 from .ops.selection import MASKS, selects
 from .ops.stages import Stage
-from .ops.sums import nancount
+from .ops.sums import has_too_few, nancount
 from .runtime import dispatch
 from .runtime.dispatch import Site
 from .runtime.meaning import bare_array
@@ -25,15 +25,16 @@ def _is_masked(value: Any) -> bool:
 
 def takes(site: Site) -> bool:
     """Where it does not, `plain` refuses the call."""
-    return isinstance(site.x, np.ndarray) and selects(site.op)
+    is_lazy = any(hasattr(each, "__dask_graph__") for each in site.parameters)
+    return isinstance(site.x, np.ndarray) and selects(site.op) and not is_lazy
 
 
 def plain(value: Any, name: str, is_written: bool) -> Any:
     return bare_array(value, name)
 
 
-def for_loss(value: Any) -> Any:
-    return value
+def loss_dtype(logits: Any) -> None:
+    return None
 
 
 def _bare(value: Any) -> Any:
@@ -59,7 +60,7 @@ def _unmasked(site: Site) -> Site:
 
 
 def _may_have_empty_outputs(op: Op, results: Sequence[Any]) -> bool:
-    """An output with nothing left is NaN, infinite or the op's identity, unless it is an integer."""
+    """A float output with nothing left is NaN, infinite or the op's identity."""
     if any(each.dtype.kind != "f" for each in results) or not results[-1].size:
         return True
     low, high = dispatch.run(minmax, results[-1])
@@ -69,19 +70,14 @@ def _may_have_empty_outputs(op: Op, results: Sequence[Any]) -> bool:
     )
 
 
-def _masks_of_outputs(site: Site, given: dict[str, Any]) -> tuple[Any, Any]:
-    """Where nothing is left, and where too little is for the correction."""
+def _mask_of_outputs(site: Site, given: dict[str, Any], correction: float) -> Any:
     axes = bind(site.op, site.form, site.x.shape, site.axis, site.option).axes
-    keepdims = bool(site.option)
-    correction = dict(zip(site.op.scalars, site.scalars)).get("correction", 0)
-    flags = {name: each for name, each in given.items() if name in ("where", *MASKS)}
-    first = np.broadcast_to(flags[MASKS[0]], site.x.shape)
-    if len(flags) == 1 and correction <= 0 and first.size:  # This reads 64 flags at a time.
-        empty = dispatch.run(min_, first, axes, keepdims)
-        return empty, empty.copy()
-    counting = nancount.given(*flags)
-    left = dispatch.run(counting, first, axes, keepdims, None, (), tuple(flags.values()))
-    return left == 0, left <= max(0, correction)
+    first, keepdims = np.broadcast_to(given[MASKS[0]], site.x.shape), bool(site.option)
+    if len(given) == 1 and correction <= 0 and first.size:  # This reads 64 flags at a time.
+        return dispatch.run(min_, first, axes, keepdims)
+    fewest = 0 if "weights" in given else max(0, correction)
+    counting = has_too_few.given(*given)
+    return dispatch.run(counting, first, axes, keepdims, None, (fewest,), tuple(given.values()))
 
 
 def _mask_of_elements(site: Site, given: dict[str, Any]) -> Any:
@@ -98,7 +94,8 @@ def _masks_of_results(site: Site, results: Sequence[Any]) -> Sequence[Any]:
             return [_mask_of_elements(site, given)]
         if _may_have_empty_outputs(op, results):
             # Of two results, it is the second that a correction applies to.
-            return _masks_of_outputs(site, given)[-len(results) :]
+            corrections = (0, dict(zip(op.scalars, site.scalars)).get("correction", 0))
+            return [_mask_of_outputs(site, given, each) for each in corrections[-len(results) :]]
     return [np.zeros(each.shape, bool) for each in results]
 
 

@@ -20,18 +20,30 @@ _GROUPS = Form.GROUPS  # Looking up a member takes a tenth of a small call.
 
 @gives_same_kind
 def log_softmax(
-    x: Any, axis: Axis = -1, *, out: Any = None, dtype: Any = None, where: Any = None
+    x: Any,
+    axis: Axis = -1,
+    *,
+    out: Any = None,
+    dtype: Any = None,
+    where: Any = None,
+    temperature: float = 1,
 ) -> Any:
     """`(x - max) - log(sum(exp(x - max)))`. Logits of -inf are masks."""
-    return run_keywords(LOG_SOFTMAX, x, axis, False, out, (), dtype, where)
+    return run_keywords(LOG_SOFTMAX, x, axis, False, out, (), dtype, where, None, None, temperature)
 
 
 @gives_same_kind
 def softmax(
-    x: Any, axis: Axis = -1, *, out: Any = None, dtype: Any = None, where: Any = None
+    x: Any,
+    axis: Axis = -1,
+    *,
+    out: Any = None,
+    dtype: Any = None,
+    where: Any = None,
+    temperature: float = 1,
 ) -> Any:
     """`exp(x - max) / sum(exp(x - max))`. Logits of -inf are masks."""
-    return run_keywords(SOFTMAX, x, axis, False, out, (), dtype, where)
+    return run_keywords(SOFTMAX, x, axis, False, out, (), dtype, where, None, None, temperature)
 
 
 @gives_same_kind

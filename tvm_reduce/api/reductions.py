@@ -22,13 +22,13 @@ from ..ops.moments import (
     std as STD,
     var as VAR,
 )
+from ..ops.products import prod as PROD
 from ..ops.softmax import logsumexp as LOGSUMEXP
 from ..ops.sums import (
     mean as MEAN,
     nancount as NANCOUNT,
     nanmean as NANMEAN,
     nansum as NANSUM,
-    prod as PROD,
     sum_ as SUM,
 )
 from ..runtime.dispatch import run, run_keywords
@@ -237,9 +237,12 @@ def logsumexp(
     dtype: Any = None,
     where: Any = None,
     weights: Any = None,
+    temperature: float = 1,
 ) -> Any:
     """`log(sum(exp(x)))`, without overflow and without losing tiny terms."""
-    return run_keywords(LOGSUMEXP, x, axis, keepdims, out, (), dtype, where, weights)
+    return run_keywords(
+        LOGSUMEXP, x, axis, keepdims, out, (), dtype, where, weights, None, temperature
+    )
 
 
 @gives_same_kind

@@ -3,27 +3,39 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
-from ..dtypes import FLOATS, INTEGERS, ITEMSIZE, real_type
+from ..dtypes import FLOATS, HALVES, INTEGERS, ITEMSIZE, real_type
 from ..expr.program import Role
 from ..kernel import Copy, Decisions, Kernel
-from ..ops.declare import FUNCTIONS, OPS, WIDENED, Op, op_named
-from ..ops.extremes import INITIAL, min_
+from ..ops.declare import (
+    FUNCTIONS,
+    OPS,
+    UNROUNDED,
+    WIDENED,
+    WORK_DTYPES,
+    Form,
+    Gradient,
+    Op,
+    op_named,
+)
+from ..ops.extremes import INITIAL, min_, minmax
 from ..ops.running import OWN_SIZES
 from ..ops.selection import MASKS, selects
 from ..ops.stages import Stage
-from ..ops.sums import nancount
+from ..ops.sums import has_too_few
 from ..runtime.descriptions import Description
 from ..runtime.plans import stage_of
 from ..store.settings import Settings
 
 USUAL_DTYPES = (*FLOATS, "uint8")
-KEYWORDS = {
-    "where": ("where",),
-    "weights": ("weights",),
-    "initial": INITIAL,
-    "masked": MASKS[:1],
-    "dtype": (WIDENED,),
+KEYWORDS: dict[str, list[tuple[str, ...]]] = {
+    **{
+        name: [(name,)] for name in ("where", "weights", "temperature", "weight", "label_smoothing")
+    },
+    "initial": [INITIAL],
+    "masked": [MASKS[:1]],
+    "dtype": [(word,) for word in WORK_DTYPES],
 }
+"""For each, the words of the variants that it adds."""
 Pair = tuple[Op, str]
 """An op, and the dtype of its x."""
 _MOVES = [
@@ -48,24 +60,44 @@ def with_keywords(ops: Iterable[Op], keywords: Iterable[str]) -> list[Op]:
             raise ValueError(
                 f"keyword {keyword!r} is unknown; the keywords are {', '.join(KEYWORDS)}"
             )
-        words = KEYWORDS[keyword]
-        variants |= dict.fromkeys([op.given(*words) for op in variants if _takes(op, words[0])])
+        pairs = list(product(variants, KEYWORDS[keyword]))
+        variants |= dict.fromkeys(op.given(*words) for op, words in pairs if _takes(op, words[0]))
     return list(variants)
 
 
 def _takes(op: Op, word: str) -> bool:
     """The layers share their statistics with ops that take keywords, but take none."""
-    return word in (*op.optional, WIDENED) and selects(op)
+    return word in (*op.optional, *WORK_DTYPES) and (selects(op) or op.form is Form.CLASSES)
+
+
+def _has_use(op: Op, dtype: str) -> bool:
+    """No call widens a type to itself."""
+    narrower = {WIDENED: ("float32", *HALVES), UNROUNDED: HALVES}
+    widenings = [word for word in op.words if word in narrower]
+    return len(widenings) <= 1 and all(dtype in narrower[word] for word in widenings)
+
+
+def _calls_of_gradient(op: Op, gradient: Gradient, dtype: str) -> Iterator[Stage]:
+    words = set(op.words) - set(WORK_DTYPES)
+    work = next((WORK_DTYPES[word] for word in op.words if word in WORK_DTYPES), dtype)
+    for name in () if "weights" in words else gradient.kernels:
+        yield from (Stage(OPS[name].given(*words).on(each), each) for each in {dtype, work})
+    real, selecting = real_type(work), ("where",) * ("weights" in words)
+    has_slopes = op.form is not Form.CLASSES and not stage_of(op, dtype)[0].program.maps
+    for each in [OPS[name] for name in gradient.uses] + [op.declared] * has_slopes:
+        more = () if "weights" in each.optional else selecting
+        yield Stage(each.given(*words, *more).on(real), real)
 
 
 def calls_of(op: Op, dtype: str) -> Iterator[Stage]:
     """The calls that `op` and its gradient make."""
-    if WIDENED in op.words and real_type(dtype) == "float64":  # No call runs it.
+    if not _has_use(op, dtype):
         return
-    stage = stage_of(op, dtype)[0]
-    yield stage
-    if "weights" in op.words and real_type(dtype) == "float32":
-        yield Stage(stage.op.given(WIDENED), dtype)
+    yield stage_of(op, dtype)[0]
+    # Float64 weights widen the work, and autocast leaves a loss in float32.
+    for word, applies in ((WIDENED, "weights" in op.words), (UNROUNDED, op.form is Form.CLASSES)):
+        if applies and word not in op.words:
+            yield from calls_of(op.given(word), dtype)
     for companion in map(op_named, op.companions):
         words = (*op.words, *OWN_SIZES) if op.words else ()
         yield from calls_of(
@@ -73,13 +105,12 @@ def calls_of(op: Op, dtype: str) -> Iterator[Stage]:
         )
     if dtype in FLOATS and op.saving:
         yield from calls_of(op.saving, dtype)
-    if dtype in FLOATS and op.gradient and not set(MASKS) & set(op.words):
-        own = real_type(dtype) if op.gradient.is_composed else dtype
-        own, words = "float64" if WIDENED in op.words else own, set(op.words) - {WIDENED}
-        used = [OPS[name] for name in op.gradient.uses] + [op.declared] * op.gradient.is_composed
-        yield from (Stage(each.given(*words).on(own), own) for each in used)
     if MASKS[0] in op.words:  # These find the outputs that have nothing left.
-        yield from (Stage(each, "bool") for each in (min_, nancount.given(*op.words).on("bool")))
+        flags = set(op.words) & set(has_too_few.optional)
+        yield from (Stage(each, "bool") for each in (min_, has_too_few.given(*flags)))
+        yield from (Stage(minmax, each) for each in {dtype, "float64"})
+    elif dtype in FLOATS and op.gradient:
+        yield from _calls_of_gradient(op, op.gradient, dtype)
 
 
 def routines_for(pairs: Iterable[Pair], settings: Settings) -> list[Description]:

@@ -25,7 +25,7 @@ from .catalogue import copies_for
 MOST_PARAMETERS, MOST_CHOICES, MOST_WORDS, MOST_FLAGS, USAGE_BYTES = 12, 8, 3, 64, 128
 _ARRAY, _AXIS, _GROUP_COUNT, _NUMBER = range(4)
 _KINDS = {"axis": _AXIS, "channel_axis": _AXIS, "num_groups": _GROUP_COUNT}
-_NOT_EXPORTED = ("keepdims", "ddof", "out", "dtype", "where", "weights", "initial")
+_NOT_EXPORTED = ["keepdims", "ddof", "out", "initial", "dtype"]
 _PLACEHOLDER = 0x7AB1_E5C0_DE00_0000
 """Plus a symbol's number, this stands for its address in a packed struct."""
 _HEAD = """#include <stdlib.h>
@@ -39,7 +39,8 @@ def parameters_of(function: str) -> tuple[list[str], list[str]]:
     """An export's arguments, as in the public function, and then its results."""
     signature = inspect.signature(getattr(public, function))
     results = getattr(get_origin(signature.return_annotation), "_fields", ["out"])
-    return [name for name in signature.parameters if name not in _NOT_EXPORTED], list(results)
+    left_out = {*_NOT_EXPORTED, *FUNCTIONS[function][0].optional}
+    return [name for name in signature.parameters if name not in left_out], list(results)
 
 
 def usage_of(function: str) -> str:

@@ -33,14 +33,18 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp2(x: Value, factor: float = 1.0) -> Value:
-    """2**(x * factor): exactly 1 at 0, and 0 below the normal range. It must not overflow."""
+def exp2(x: Value, factor: Value | float = 1.0, factor_rest: Value | None = None) -> Value:
+    """2**(x * factor): exactly 1 at 0, and 0 below the normal range. It must not overflow.
+
+    `factor_rest` is what rounding took from the factor.
+    """
     mantissa, bias = _layout(x)
     x = x.like(-bias / factor).at_least(x)
     # Adding this rounds to an integer, and leaves that integer's exponent field in the low bits.
     magic = 1.5 * 2**mantissa + bias
     rounded = fma(x, factor, magic)
     fraction = fma(x, factor, magic - rounded)
+    fraction = fma(x, factor_rest, fraction) if factor_rest else fraction
     return _polynomial(fraction, (1.0, *_EXP2[x.dtype])) * (rounded.bits << mantissa).view(x.dtype)
 
 

@@ -190,6 +190,11 @@ POSITION = Value("position", "int32", level=Level.ELEMENT)
 """An element's flat index along the reduced axes is ORIGIN + POSITION."""
 
 
+def is_at(place: Value) -> Value:
+    """Whether an element has that flat index. Nothing is read by index, whatever `place` holds."""
+    return POSITION.equals((place - ORIGIN).at_least(-(2**31)).at_most(2**31 - 1))
+
+
 def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
     """Each value under `roots` once, arguments first, looking no deeper than `stop`."""
     seen: dict[Value, None] = {}

@@ -1,5 +1,15 @@
 """The ops, a file per family. Importing a family declares its ops."""
 
-from . import extremes, layers, losses, moments, norms, running, softmax, sums
+from . import extremes, layers, losses, moments, norms, products, running, softmax, sums
 
-__all__ = ["extremes", "layers", "losses", "moments", "norms", "running", "softmax", "sums"]
+__all__ = [
+    "extremes",
+    "layers",
+    "losses",
+    "moments",
+    "norms",
+    "products",
+    "running",
+    "softmax",
+    "sums",
+]

@@ -34,8 +34,9 @@ Parameter = Annotated[Value, Argument(Role.PARAMETER)]
 Scalar = Annotated[Value, Argument(Role.SCALAR, "float64")]
 NotNegative = Annotated[Value, Argument(Role.SCALAR, "float64", 0)]
 Integer = Annotated[Value, Argument(Role.SCALAR, "int64")]
-WIDENED = "widened"
-"""The word for a variant that reads x as it is, but works in float64."""
+WIDENED, UNROUNDED = "widened", "unrounded"
+WORK_DTYPES = {WIDENED: "float64", UNROUNDED: "float32"}
+"""The words for variants that read x as it is, but work and give their results in a wider type."""
 
 
 class Form(IntEnum):
@@ -66,10 +67,12 @@ def number(value: Any, name: str, lowest: float = -math.inf) -> float:
     try:
         if isinstance(value, str | bytes):
             raise TypeError
+        if type(value) not in (int, float) and getattr(value, "requires_grad", False):
+            raise RuntimeError(f"{name} needs a gradient, but is read as a plain number; detach it")
         converted = float(value)
     except TypeError:
         raise TypeError(f"{name} must be a real number, not {value!r}") from None
-    if math.isnan(converted):
+    if converted != converted:  # `math.isnan` would stop torch.compile on a symbolic number.
         raise ValueError(f"{name} must not be NaN")
     if converted < lowest:
         raise ValueError(f"{name} must not be below {lowest}, but is {converted}")
@@ -97,13 +100,16 @@ class When(NamedTuple):
 class Gradient(NamedTuple):
     """`of_inputs` takes a `Backward` and each result's gradient.
 
+    It is composed of differentiable steps, in at least float32. Where no second derivative is
+    needed, `fused` gets the same arguments first; it gives None for a call that it does not serve.
     Whatever `saves` picks from the inputs and results may no longer be changed in place.
     """
 
     of_inputs: Callable[..., Sequence[Any]]
     saves: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
-    uses: tuple[str, ...]  # the ops that it runs, for building ahead of time
-    is_composed: bool = False  # of differentiable steps, in at least float32
+    uses: tuple[str, ...] = ()  # the ops among its steps, for building ahead of time
+    fused: Callable[..., Sequence[Any] | None] | None = None
+    kernels: tuple[str, ...] = ()  # the ops that `fused` runs
 
 
 @dataclass(eq=False, repr=False)
@@ -144,6 +150,11 @@ class Op:
     """Counts the class indices that are out of range, before anything is written."""
     totals: tuple[Op, Op] | None = None
     """The outputs of the first op are not results: the second reduces them to one number."""
+    rider: tuple[Op, Op] | None = None
+    """It runs as the first op, with the second on each piece that is still in cache.
+
+    The second reduces `across`, and its results follow those of the first.
+    """
     gradient: Gradient | None = None
     saving: Op | None = None
     """Runs in its place where a gradient is needed. Its further results are saved for that."""
@@ -180,12 +191,14 @@ class Op:
         return OPS[self.name.partition("(")[0]]
 
     def given(self, *words: str) -> Op:
-        """The variant that also has these optional arguments, is WIDENED, or gives this dtype.
+        """The variant that also has these optional arguments, this work type or this result dtype.
 
         It passes over the names of arguments that it does not declare.
         """
         base = self.declared
-        own = tuple(w for w in (*base.optional, WIDENED, *ITEMSIZE) if w in (*self.words, *words))
+        own = tuple(
+            w for w in (*base.optional, *WORK_DTYPES, *ITEMSIZE) if w in (*self.words, *words)
+        )
         name = f"{base.name}({','.join(own)})"
         if own and name not in _VARIANTS:
             other, needed = base.on_integers, set(own) & set(base.optional)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
+from ..dtypes import FLOATS
 from ..expr.program import Role
-from ..expr.values import ORIGIN, POSITION, Value, fold, identity, isnan, where
-from .declare import OPS, Argument, Element, Group, Op, Statistic, op, statistic
+from ..expr.values import ORIGIN, POSITION, Value, fold, identity, isnan, total, where
+from .declare import OPS, Argument, Element, Group, Op, PerOutput, Statistic, op, statistic
 from .gradients import Backward, Tensor, from_slopes
 from .selection import Chosen, Selection
 from .sums import Plain
@@ -130,18 +131,50 @@ def share_of_ties(call: Backward, x: Tensor, extreme: Tensor) -> Tensor:
 
 def _slope(name: str) -> Callable[[Backward], Tensor]:
     def slope(call: Backward) -> Tensor:
-        x, own = call.x, OPS[name].given(*INITIAL) if call.scalars else OPS[name]
-        return share_of_ties(
-            call, x, call.along(own, x.detach(), *call.scalars) if x.numel() else x
-        )
+        x = call.x
+        return share_of_ties(call, x, x if call.is_empty else call.along(OPS[name], x.detach()))
 
     return slope
+
+
+class Ties(NamedTuple):
+    value: Value
+    number: Value
+
+
+def _is_tied(x: Value, best: Value) -> Value:
+    """If any element is NaN, so is the extreme."""
+    return x.equals(best) | isnan(x)
+
+
+def _backward(kind: str) -> Op:
+    """Tied extremes share the gradient."""
+
+    def of(x: Element, chosen: Chosen) -> Ties:
+        best = extreme(kind, _losing(kind, x, chosen))
+        return Ties(best, chosen.only(_is_tied(x, best)).size)
+
+    def merge(parts: Ties) -> Ties:
+        best = extreme(kind, parts.value)
+        return Ties(best, total(where(_is_tied(parts.value, best), parts.number, 0)))
+
+    def finish(
+        state: Ties, x: Element, grad: PerOutput, chosen: Chosen, bits: InitialBits
+    ) -> Value:
+        best = _finish(kind, False)(Plain(state.value), bits)
+        share = where(_is_tied(state.value, best), grad / state.number, 0)
+        return chosen.only(_is_tied(x, state.value)).filled(share, 0)
+
+    ties = statistic(f"tied_{kind}ima", of, merge, "search", dtypes=FLOATS)
+    return op(ties, name=f"{kind}_backward", family="norm", serves=(), dtypes=FLOATS)(finish)
 
 
 def _declare(kind: str) -> tuple[Op, Op, Op, Op]:
     """The extreme and its index, each with the form that skips NaN."""
     present = f"nan{kind}"
-    plain = op(_extreme(kind), name=kind, gradient=from_slopes(_slope(kind)))(_finish(kind, False))
+    plain = op(
+        _extreme(kind), name=kind, gradient=from_slopes(_slope(kind), kernel=_backward(kind))
+    )(_finish(kind, False))
     gradient = from_slopes(_slope(present), skips_nan=True)
     skipping = op(_extreme_present(kind), name=present, on_integers=plain, gradient=gradient)
     index = op(_located(kind, False), name=f"arg{kind}")(_place)

@@ -38,8 +38,8 @@ class Backward:
     wanted: Sequence[bool]
     run: Callable[..., Any]
     bind: Callable[..., Any]
-    selection: Mapping[str, Tensor]
-    """`where` and `weights`, if the call had them."""
+    given: Mapping[str, Tensor]
+    """The call's optional arrays, such as `where` and `weights`."""
     skips_nan: bool = False
 
     @cached_property
@@ -49,11 +49,11 @@ class Backward:
     @cached_property
     def unused(self) -> Tensor | None:
         """The elements that have no gradient, and whose weights have none either."""
-        flags = [~self.selection["where"]] if "where" in self.selection else []
+        flags = [~self.given["where"]] if "where" in self.given else []
         if self.skips_nan:
             flags.append(self.saved[0].isnan())
-        if "weights" in self.selection:
-            flags.append((self.selection["weights"] == 0) & ~self.saved[0].isfinite())
+        if "weights" in self.given:
+            flags.append((self.given["weights"] == 0) & ~self.saved[0].isfinite())
         return reduce(or_, flags) if flags else None
 
     def if_used(self, tensor: Tensor, other: float = 0) -> Tensor:
@@ -68,9 +68,14 @@ class Backward:
     @cached_property
     def weight(self) -> Any:
         """How much each element counts. It broadcasts against x."""
-        if "weights" in self.selection:
-            return self.if_used(self.selection["weights"].to(self.x.dtype))
+        if "weights" in self.given:
+            return self.if_used(self.given["weights"].to(self.x.dtype))
         return 1 if self.unused is None else ~self.unused
+
+    @property
+    def is_empty(self) -> bool:
+        """Known to be. In a trace, a size that depends on the data cannot be tested."""
+        return any(type(size) is int and not size for size in self.shape)
 
     @property
     def size(self) -> int:
@@ -84,7 +89,7 @@ class Backward:
     def if_any(self, per_output: Any, other: float) -> Any:
         """With `other` for the outputs that have nothing left."""
         if self.unused is None:
-            return per_output if self.size else other
+            return other if self.is_empty else per_output
         return per_output.masked_fill(self.total_weight == 0, other)
 
     def per_output(self, tensor: Tensor) -> Tensor:
@@ -92,35 +97,43 @@ class Backward:
         shape = [1 if axis in self.axes else size for axis, size in enumerate(self.shape)]
         return widened(tensor).reshape(shape)
 
-    def count(self, weights: Tensor) -> Tensor:
-        own = weights.sum(self.axes, keepdim=True) if self.axes else weights
-        return (
-            own
-            if own.is_floating_point()
-            else own.double()
-            if self.dtype.itemsize > 4
-            else own.float()
-        )
+    def scalar(self, name: str, default: float) -> float:
+        return self.scalars[self.op.scalars.index(name)] if name in self.op.scalars else default
 
-    def _selecting(self, op: Op) -> tuple[Op, list[Tensor]]:
-        """The variant of `op` that uses the same elements, and its further arrays."""
-        given = dict(self.selection)
+    @property
+    def temperature(self) -> float:
+        return self.scalar("temperature", 1)
+
+    def count(self, weights: Tensor) -> Tensor:
+        """Their sum for each output, as a float."""
+        own = weights.sum(self.axes, keepdim=True) if self.axes else weights
+        if own.is_floating_point():
+            return own
+        return own.double() if self.dtype.itemsize > 4 else own.float()
+
+    def _variant(self, op: Op) -> tuple[Op, list[Tensor], list[float]]:
+        """The one of `op` with the same optional arguments, and their arrays and scalars."""
+        given = dict(self.given)
         if "weights" in given and "weights" not in op.optional:
             given["where"] = self.weight != 0
-        names = [name for name in op.optional if name in given]
-        return op.given(*names), [given[name] for name in names]
+        arrays = [name for name in op.optional if name in given]
+        scalars = [name for name in op.optional if name in self.op.scalars]
+        values = [self.scalar(name, 0) for name in scalars]
+        return op.given(*arrays, *scalars), [given[name] for name in arrays], values
 
     def along(self, op: Op, tensor: Tensor, *scalars: float) -> Tensor:
         """Another op on the same elements, whose outputs keep the reduced axes."""
-        op, arrays = self._selecting(op)
-        return self.run(op, tensor, self.axes, True, None, scalars, tuple(arrays), Form.ALONG)
+        op, arrays, more = self._variant(op)
+        return self.run(
+            op, tensor, self.axes, True, None, (*scalars, *more), tuple(arrays), Form.ALONG
+        )
 
     def alike(self, op: Op, x: Tensor, *parameters: Tensor, scalars: tuple[float, ...] = ()) -> Any:
         """Another op with the same axis arguments."""
-        op, arrays = self._selecting(op) if self.selection else (op, [])
-        return self.run(
-            op, x, self.axis, self.option, None, scalars, (*parameters, *arrays), self.form
-        )
+        if self.op.words:
+            op, arrays, more = self._variant(op)
+            parameters, scalars = (*parameters, *arrays), (*scalars, *more)
+        return self.run(op, x, self.axis, self.option, None, scalars, parameters, self.form)
 
 
 def all_inputs(inputs: Sequence[Tensor], _: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -148,8 +161,12 @@ def from_slopes(
     skips_nan: bool = False,
     uses: tuple[str, ...] = (),
     saves: Callable[..., Sequence[Tensor]] = all_inputs,
+    kernel: Op | None = None,
 ) -> Gradient:
-    """The gradient of a reduction, given how each result changes with each element, and weight."""
+    """The gradient of a reduction, given how each result changes with each element, and weight.
+
+    `kernel` does the same for calls without weights, from x, the gradient and the op's scalars.
+    """
 
     def chained(call: Backward, own: Sequence[Slope], upstream: Sequence[Tensor]) -> Tensor:
         terms = [
@@ -164,9 +181,19 @@ def from_slopes(
         found = [None] * len(call.op.arrays)
         if call.wanted[0]:
             found[0] = chained(call, slopes, upstream).to(call.dtype).expand(call.shape)
-        if "weights" in call.selection and call.wanted[place := call.op.arrays.index("weights")]:
+        if "weights" in call.given and call.wanted[place := call.op.arrays.index("weights")]:
             each = chained(call, by_weight, upstream).expand(call.shape)
-            found[place] = each.sum_to_size(call.selection["weights"].shape)
+            found[place] = each.sum_to_size(call.given["weights"].shape)
         return found
 
-    return Gradient(of_inputs, saves, uses, is_composed=True)
+    if kernel is None:
+        return Gradient(of_inputs, saves, uses)
+
+    def fused(call: Backward, grad: Tensor) -> Sequence[Tensor] | None:
+        if "weights" in call.given:
+            return None
+        return [
+            call.alike(kernel, call.saved[0], grad, scalars=call.scalars[: len(kernel.scalars)])
+        ]
+
+    return Gradient(of_inputs, saves, uses, fused, (kernel.name,))

@@ -20,7 +20,7 @@ from .declare import (
 from .gradients import Backward, Tensor, first_two_inputs
 from .sums import add_fields
 
-_UNLESS_GIVEN = {"weight": 1, "pivot": 0, "offset": 0}
+_UNLESS_GIVEN = {"weight": 1, "scale": 1, "pivot": 0, "offset": 0}
 
 
 class Standardizer(NamedTuple):
@@ -138,6 +138,18 @@ def norm_backward(
     return state.remove(grad, weight, x, by, centred) * (by.factor * by.scale)
 
 
+norm_backward_all = op(
+    norm_backward.statistic,
+    name="norm_backward_all",
+    family="norm",
+    serves=(),
+    dtypes=FLOATS,
+    defaults=_UNLESS_GIVEN,
+    rider=(norm_backward, OPS[_PER_PARAMETER.name]),
+    empty=(0, 0, 0),
+)(norm_backward.finish)
+
+
 @op(
     statistic("projections", _per_output, _merge_projections, "moments"),
     family="norm",
@@ -154,18 +166,63 @@ def batch_norm_backward(
     return of_input, state.along_x, state.along_ones + state.pivot * SIZE
 
 
-def _of_layer(centred: bool) -> Gradient:
-    def of_inputs(call: Backward, grad: Tensor) -> Sequence[Tensor]:
-        (x, weight), saved = call.saved, call.statistics
-        operands = (grad, *saved) if centred else (grad, saved[0], None, None, saved[1])
-        found = [None]
-        if call.wanted[0]:
-            found = [call.alike(norm_backward, x, *operands, weight, scalars=(float(centred),))]
-        if any(call.wanted[1:]):
-            found += call.alike(OPS[_PER_PARAMETER.name], x, *operands)
-        return found
+def _composed(call: Backward, grad: Tensor, centred: bool) -> Sequence[Tensor]:
+    """In float64, where the squares of any narrower type fit."""
+    (x, weight), grad, shape = call.saved, grad.double(), call.shape
+    form, split, spanned = call.op.form if call.form is None else call.form, list(shape), call.axes
+    if form is not Form.ALONG:
+        spanned = (channel := call.axis % len(shape),)
+        if form is Form.GROUPS:
+            split[channel : channel + 1] = call.option, shape[channel] // call.option
+    of_parameter = [size if axis in spanned else 1 for axis, size in enumerate(shape)]
 
-    return Gradient(of_inputs, first_two_inputs, (norm_backward.name, _PER_PARAMETER.name))
+    def mean(terms: Tensor) -> Tensor:
+        own = terms.reshape(split)
+        return (
+            (own.mean(call.axes, keepdim=True) if call.axes else own).expand(split).reshape(shape)
+        )
+
+    deviation = x.double()
+    for _ in range(2 * centred):  # Twice, as the mean is rounded and x may be far from zero.
+        deviation = deviation - mean(deviation)
+    factor = (mean(deviation * deviation) + call.scalar("eps", 0)).rsqrt()
+    standardized = deviation * factor
+    weighted = grad if weight is None else grad * weight.reshape(of_parameter)
+    rest = weighted - standardized * mean(weighted * standardized)
+    of_parameters = (each.sum_to_size(of_parameter) for each in (grad * standardized, grad))
+    own_shape = [shape[axis] for axis in spanned]
+    return [
+        (rest - mean(weighted) if centred else rest) * factor,
+        *(each.reshape(own_shape) for each in of_parameters),
+    ]
+
+
+def _statistics(call: Backward) -> Sequence[Tensor]:
+    """A program that was traced without gradients has not saved them."""
+    if call.statistics:
+        return call.statistics
+    assert call.op.saving
+    absent = [None] * (len(call.op.arrays) - 1)
+    results = call.alike(call.op.saving, call.saved[0].detach(), *absent, scalars=call.scalars)
+    return results[1:]
+
+
+def _of_layer(centred: bool) -> Gradient:
+    scalars, of_parameters = (float(centred),), OPS[_PER_PARAMETER.name]
+
+    def fused(call: Backward, grad: Tensor) -> Sequence[Tensor]:
+        (x, weight), saved = call.saved, _statistics(call)
+        operands = (grad, *saved) if centred else (grad, saved[0], None, None, saved[1])
+        if not call.wanted[0]:
+            return None, *call.alike(of_parameters, x, *operands)
+        if any(call.wanted[1:]):
+            return call.alike(norm_backward_all, x, *operands, weight, scalars=scalars)
+        return [call.alike(norm_backward, x, *operands, weight, scalars=scalars)]
+
+    kernels = (norm_backward.name, of_parameters.name, norm_backward_all.name)
+    return Gradient(
+        lambda call, grad: _composed(call, grad, centred), first_two_inputs, (), fused, kernels
+    )
 
 
 def _of_batch(call: Backward, grad: Tensor, *_: Tensor) -> Sequence[Tensor]:
@@ -174,4 +231,10 @@ def _of_batch(call: Backward, grad: Tensor, *_: Tensor) -> Sequence[Tensor]:
 
 
 OF_LAYER_NORM, OF_RMS_NORM = _of_layer(centred=True), _of_layer(centred=False)
-OF_BATCH_NORM = Gradient(_of_batch, first_two_inputs, (batch_norm_backward.name,))
+OF_BATCH_NORM = Gradient(
+    lambda call, grad, *_: _composed(call, grad, True),
+    first_two_inputs,
+    (),
+    _of_batch,
+    (batch_norm_backward.name,),
+)

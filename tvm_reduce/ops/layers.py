@@ -6,15 +6,33 @@ from typing import Any
 
 from ..dtypes import FLOATS
 from ..expr.elementary import real, reciprocal_of_power
-from ..expr.values import SIZE, Value, fma, sqrt, where
-from .declare import Element, Form, Gradient, NotNegative, Parameter, PerOutput, Scalar, When, op
+from ..expr.values import SIZE, Value, fma, sqrt, total, where
+from .declare import (
+    Element,
+    Form,
+    Gradient,
+    NotNegative,
+    Parameter,
+    PerOutput,
+    Scalar,
+    When,
+    op,
+    statistic,
+)
 from .gradients import Backward, Tensor, all_inputs, widened
-from .layer_gradients import OF_BATCH_NORM, OF_LAYER_NORM, OF_RMS_NORM, Standardizer
+from .layer_gradients import (
+    OF_BATCH_NORM,
+    OF_LAYER_NORM,
+    OF_RMS_NORM,
+    ParameterGradients,
+    Standardizer,
+)
 from .moments import MOMENTS, Spread
 from .norms import SQUARES, floor_for
-from .sums import Scaled, sum_
+from .sums import Scaled, add_fields
 
 _NEUTRAL = {"weight": 1, "scale": 1, "bias": 0}
+_UNIT_STATISTICS = {"running_mean": 0, "running_var": 1}
 _LAYER: dict[str, Any] = {"family": "norm", "defaults": _NEUTRAL}
 _SAVING: dict[str, Any] = {"serves": (), "dtypes": FLOATS, "wide": True}
 
@@ -46,7 +64,13 @@ def layer_norm_saving(
     return layer_norm.finish(state, x, weight, bias, eps), *_standardizer(state, eps)
 
 
-@op(MOMENTS, serves=("layer_norm", "group_norm"), saving=layer_norm_saving, **_LAYER)
+@op(
+    MOMENTS,
+    serves=("layer_norm", "group_norm"),
+    saving=layer_norm_saving,
+    gradient=OF_LAYER_NORM,
+    **_LAYER,
+)
 def layer_norm(
     state: Spread, x: Element, weight: Parameter, bias: Parameter, eps: NotNegative
 ) -> Value:
@@ -62,7 +86,7 @@ def rms_norm_saving(
     return rms_norm.finish(state, x, weight, eps), reciprocal_of_power(state.unit), factor
 
 
-@op(SQUARES, saving=rms_norm_saving, **_LAYER)
+@op(SQUARES, saving=rms_norm_saving, gradient=OF_RMS_NORM, **_LAYER)
 def rms_norm(state: Scaled, x: Element, weight: Parameter, eps: NotNegative) -> Value:
     factor = inverse_spread(state.total / SIZE, state.unit, eps)
     return real(x) * reciprocal_of_power(state.unit) * factor * weight
@@ -71,7 +95,7 @@ def rms_norm(state: Scaled, x: Element, weight: Parameter, eps: NotNegative) -> 
 _TRAINING: dict[str, Any] = {
     "family": "norm",
     "form": Form.CHANNELS,
-    "defaults": _NEUTRAL | {"running_mean": 0, "running_var": 1},
+    "defaults": _NEUTRAL | _UNIT_STATISTICS,
     "fewest": 2,
 }
 
@@ -120,6 +144,46 @@ def batch_norm_training(
     )
 
 
+def _halved(x: Value, mean: Value) -> Value:
+    """(x - mean) / 2, which cannot overflow."""
+    return fma(real(x), 0.5, mean * -0.5)
+
+
+def _channel_sums(
+    x: Element, grad: Element, weight: PerOutput, running_mean: PerOutput
+) -> ParameterGradients:
+    return ParameterGradients(total(grad * _halved(x, running_mean)), total(grad))
+
+
+@op(
+    statistic("channel_sums", _channel_sums, add_fields, "moments", dtypes=FLOATS),
+    family="norm",
+    serves=(),
+    form=Form.CHANNELS,
+    dtypes=FLOATS,
+    wide=True,
+    defaults=_NEUTRAL | _UNIT_STATISTICS,
+)
+def channel_map_backward(
+    state: ParameterGradients,
+    grad: Element,
+    weight: PerOutput,
+    running_var: PerOutput,
+    eps: NotNegative,
+) -> tuple[Value, ...]:
+    """Of `batch_norm` on running statistics, and without them of `affine_channel`."""
+    factor = 1 / sqrt(running_var + eps)
+    return grad * (weight * factor), state.weight * factor * 2, state.bias
+
+
+def _fused_channel_map(call: Backward, grad: Tensor) -> Sequence[Tensor] | None:
+    x, weight, _, *running = call.saved
+    if any(call.wanted[3:]):
+        return None
+    operands = (grad, weight, *(running or (None, None)))
+    return call.alike(channel_map_backward, x, *operands, scalars=call.scalars or (0.0,))
+
+
 def _of_affine(call: Backward, grad: Tensor) -> Sequence[Tensor]:
     """Also of `batch_norm` on running statistics."""
     grad, wanted = widened(grad), call.wanted
@@ -132,10 +196,10 @@ def _of_affine(call: Backward, grad: Tensor) -> Sequence[Tensor]:
     factor: Any = (running[1] + call.scalars[0]).rsqrt() if running else 1
     found: Sequence[Callable[[], Tensor]] = (
         lambda: grad * (factor * (1 if weight is None else weight)),
-        lambda: (
-            call.along(sum_, grad * (call.x - running[0] if running else call.x)) * factor
-        ).flatten(),
-        lambda: call.along(sum_, grad).flatten(),
+        lambda: (call.count(grad * (call.x - running[0] if running else call.x)) * factor).reshape(
+            -1
+        ),
+        lambda: call.count(grad).reshape(-1),
     )
     return [find() if own else None for find, own in zip(found, wanted)]
 
@@ -150,7 +214,9 @@ def _with_running_copied(inputs: Sequence[Tensor], _: Sequence[Tensor]) -> Seque
     when=When("training", 0, 0),
     form=Form.CHANNELS,
     defaults=_NEUTRAL,
-    gradient=Gradient(_of_affine, _with_running_copied, ("sum",), is_composed=True),
+    gradient=Gradient(
+        _of_affine, _with_running_copied, (), _fused_channel_map, (channel_map_backward.name,)
+    ),
 )
 def batch_norm(
     x: Element,
@@ -160,16 +226,14 @@ def batch_norm(
     running_var: PerOutput,
     eps: NotNegative,
 ) -> Value:
-    # Halved, x - mean cannot overflow.
-    half = fma(real(x), 0.5, running_mean * -0.5)
-    return fma(half, weight / sqrt(running_var + eps) * 2, bias)
+    return fma(_halved(x, running_mean), weight / sqrt(running_var + eps) * 2, bias)
 
 
 @op(
     None,
     form=Form.CHANNELS,
     defaults=_NEUTRAL,
-    gradient=Gradient(_of_affine, all_inputs, ("sum",), is_composed=True),
+    gradient=Gradient(_of_affine, all_inputs, (), _fused_channel_map, (channel_map_backward.name,)),
 )
 def affine_channel(x: Element, scale: PerOutput, bias: PerOutput) -> Value:
     return fma(real(x), scale, bias)

@@ -1,62 +1,34 @@
-"""Cross entropy on class indices: each row's loss, their total, and their gradient."""
+"""Cross entropy: each row's loss, and their total."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 from ..dtypes import FLOATS
 from ..expr.elementary import log1p, real
-from ..expr.values import (
-    ORIGIN,
-    POSITION,
-    SIZE,
-    Value,
-    count,
-    fold,
-    identity,
-    negative_zero,
-    total,
-    unless,
-    where,
-)
+from ..expr.program import Role
+from ..expr.values import Value, count, fma, fold, is_at, negative_zero, total, unless, where
 from .declare import (
     OPS,
+    Argument,
     Element,
     Form,
-    Gradient,
     IndexPerOutput,
     Integer,
-    PerOutput,
+    Op,
+    Statistic,
     When,
     op,
     statistic,
 )
-from .gradients import Backward, Tensor, first_two_inputs, widened
-from .softmax import Excess, excess, exp_below, merge_excess
+from .exponentials import Excess, excess, merge_excess
+from .loss_gradients import of_losses
 from .sums import Scaled, merge_scaled, scaled_sum
+from .targets import INVALID_TARGETS, Adjusted, Probabilities
+from .temperature import Temperature, Tempered, finite_top
 
 REDUCTIONS = ("none", "mean", "sum")
 """Numbered as PyTorch numbers them."""
-
-
-class Invalid(NamedTuple):
-    """How many targets are out of range, and one of them."""
-
-    number: Value
-    example: Value
-
-
-def _invalid(x: Element, ignore_index: Integer) -> Invalid:
-    """x holds the targets. As a guard, it has the SIZE of the call: the number of classes."""
-    wrong = ((x < 0) | ~(x < SIZE)) & ~x.equals(ignore_index)
-    return Invalid(count(wrong), fold("max", where(wrong, x, identity("max", x.dtype))))
-
-
-def _merge_invalid(parts: Invalid) -> Invalid:
-    return Invalid(total(parts.number), fold("max", parts.example))
-
-
-INVALID_TARGETS = statistic("invalid_targets", _invalid, _merge_invalid, dtypes=("int64",))
 
 
 class Target(NamedTuple):
@@ -66,34 +38,73 @@ class Target(NamedTuple):
     rest: Value
     picked: Value
 
-
-def is_target(target: Value) -> Value:
-    """Picking by comparison reads nothing by index, whatever the target holds."""
-    return POSITION.equals((target - ORIGIN).at_least(-(2**31)).at_most(2**31 - 1))
+    def loss(self, share: float, heat: Temperature) -> Value:
+        return heat.divide(self.top * share - self.picked * share) + log1p(self.rest) * share
 
 
-def _target(x: Element, target: IndexPerOutput) -> Target:
+class Mixture(NamedTuple):
+    """`Excess`, the sum of the classes' shares, and that of each share times (top - x) / 2."""
+
+    top: Value
+    rest: Value
+    shares: Value
+    gap: Value
+    weight: Value | None = None  # of the target class
+
+    def loss(self, share: float, heat: Temperature) -> Value:
+        loss = heat.divide(self.gap) * (2 * share) + self.shares * log1p(self.rest) * share
+        return where(self.top > -math.inf, loss, math.nan)
+
+
+def _gaps(top: Value, x: Value, share: Value) -> Value:
+    """A class without a share adds nothing, even at a logit of -inf."""
+    return unless(share.equals(0), share * fma(x, -0.5, finite_top(top) * 0.5))
+
+
+def _mixture(x: Value, share: Value, heat: Temperature) -> Mixture:
+    top, rest = excess(x, heat)
+    return Mixture(top, rest, total(share), total(_gaps(top, x, share)))
+
+
+def _target(
+    x: Element, target: IndexPerOutput, adjusted: Adjusted, heat: Tempered
+) -> Target | Mixture:
     x = real(x)
-    return Target(*excess(x), fold("max", where(is_target(target), x, -math.inf)))
+    if not any(adjusted):
+        return Target(*excess(x, heat), fold("max", where(is_at(target), x, -math.inf)))
+    weight = adjusted.weight and total(where(is_at(target), adjusted.weight, 0))
+    return _mixture(x, adjusted.share_by_index(target, x), heat)._replace(weight=weight)
 
 
-def _merge_targets(parts: Target) -> Target:
-    return Target(*merge_excess(Excess(parts.top, parts.rest)), fold("max", parts.picked))
+def _soft_target(x: Element, target: Probabilities, adjusted: Adjusted, heat: Tempered) -> Mixture:
+    return _mixture(real(x), adjusted.share(target), heat)
+
+
+def _merge_targets(parts: Target | Mixture, heat: Tempered) -> Target | Mixture:
+    top, rest = merge_excess(Excess(parts.top, parts.rest), heat)
+    if isinstance(parts, Target):
+        return Target(top, rest, fold("max", parts.picked))
+    gap = total(parts.gap + _gaps(top, finite_top(parts.top), parts.shares))
+    return Mixture(top, rest, total(parts.shares), gap, parts.weight and total(parts.weight))
 
 
 TARGET = statistic("target", _target, _merge_targets, "exp")
+SOFT_TARGET = statistic("soft_target", _soft_target, _merge_targets, "exp")
 
 
 class Tally(NamedTuple):
-    """The scaled sum of marked losses, and how many of them were not ignored."""
+    """The scaled sum of marked losses, and the number or weight of those that were not ignored."""
 
     unit: Value
     total: Value
     used: Value
 
 
-def _tally(x: Element) -> Tally:
-    return Tally(*scaled_sum(x, tame=False), count(~x.bits.equals(negative_zero(x).bits)))
+def _tally(
+    x: Element, weight: Annotated[Value | None, Argument(Role.ELEMENT, is_optional=True)]
+) -> Tally:
+    used = total(weight) if weight else count(~x.bits.equals(negative_zero(x).bits))
+    return Tally(*scaled_sum(x, tame=False), used)
 
 
 def _merge_tallies(parts: Tally) -> Tally:
@@ -101,78 +112,6 @@ def _merge_tallies(parts: Tally) -> Tally:
 
 
 TALLY = statistic("tally", _tally, _merge_tallies, dtypes=FLOATS)
-
-
-class Rivals(NamedTuple):
-    """The sum of exp(x - top) over all classes, and over all but the target."""
-
-    top: Value
-    total: Value
-    others: Value
-
-
-def _rivals(x: Element, target: IndexPerOutput) -> Rivals:
-    top = fold("max", x)
-    term = exp_below(top, x)
-    return Rivals(top, total(term), total(unless(is_target(target), term)))
-
-
-def _merge_rivals(parts: Rivals) -> Rivals:
-    top = fold("max", parts.top)
-    share = exp_below(top, parts.top)
-    return Rivals(top, total(share * parts.total), total(share * parts.others))
-
-
-@op(
-    statistic("rivals", _rivals, _merge_rivals, "exp"),
-    family="softmax",
-    serves=(),
-    form=Form.CLASSES,
-    dtypes=FLOATS,
-)
-def cross_entropy_backward(
-    state: Rivals, x: Element, target: IndexPerOutput, grad: PerOutput, ignore_index: Integer
-) -> Value:
-    # A row that is ignored or unused may hold anything, and must still get zeros.
-    used_bits = where(target.equals(ignore_index) | grad.equals(0), 0, x.bits.like(-1))
-    # The target's probability less 1 would cancel where the prediction is confident.
-    term = where(is_target(target), -state.others, exp_below(state.top, x))
-    return ((term * (grad / state.total)).bits & used_bits).view(x.dtype)
-
-
-def _public(reduction: str) -> dict[str, Any]:
-    """What the ops of the three reductions declare alike."""
-
-    def of_inputs(call: Backward, grad: Tensor) -> Sequence[Tensor]:
-        (x, target), grad = call.saved, widened(grad)
-        if reduction == "mean":
-            grad = grad / (target.long() != int(call.scalars[0])).count_nonzero()
-        per_row = grad.expand(target.shape)
-        return [call.alike(cross_entropy_backward, x, target, per_row, scalars=call.scalars)]
-
-    number = REDUCTIONS.index(reduction)
-    return {
-        "serves": ("cross_entropy",),
-        "when": When("reduction", number, number, reduction),
-        "form": Form.CLASSES,
-        "guard": OPS[INVALID_TARGETS.name],
-        "gradient": Gradient(of_inputs, first_two_inputs, (cross_entropy_backward.name,)),
-    }
-
-
-def _loss(state: Target, share: float) -> Value:
-    return (state.top * share - state.picked * share) + log1p(state.rest) * share
-
-
-@op(TARGET, formerly="none_of_losses", **_public("none"))
-def cross_entropy(state: Target, target: IndexPerOutput, ignore_index: Integer) -> Value:
-    return where(target.equals(ignore_index), 0, _loss(state, 1))
-
-
-@op(TARGET, serves=(), form=Form.CLASSES, wide=True)
-def marked_losses(state: Target, target: IndexPerOutput, ignore_index: Integer) -> Value:
-    """The input of a `Tally`: halved, so that none overflows, and -0 where ignored."""
-    return where(target.equals(ignore_index), negative_zero(state.top), _loss(state, 0.5))
 
 
 @op(TALLY, serves=(), dtypes=FLOATS)
@@ -185,13 +124,64 @@ def total_loss(state: Tally) -> Value:
     return state.total * state.unit * 2
 
 
-mean_of_losses = op(
-    TARGET,
-    name="mean_of_losses",
-    totals=(marked_losses, mean_loss),
-    empty=(math.nan,),
-    **_public("mean"),
-)(cross_entropy.finish)
-sum_of_losses = op(
-    TARGET, name="sum_of_losses", totals=(marked_losses, total_loss), empty=(0,), **_public("sum")
-)(cross_entropy.finish)
+def _loss(
+    state: Target | Mixture, target: IndexPerOutput, ignore_index: Integer, heat: Tempered
+) -> Value:
+    return where(target.equals(ignore_index), 0, state.loss(1, heat))
+
+
+def _soft_loss(state: Mixture, heat: Tempered) -> Value:
+    return state.loss(1, heat)
+
+
+@op(TARGET, serves=(), form=Form.CLASSES, wide=True)
+def marked_losses(
+    state: Target | Mixture, target: IndexPerOutput, ignore_index: Integer, heat: Tempered
+) -> tuple[Value, ...]:
+    """The input of a `Tally`: halved, so that none overflows, and -0 where ignored."""
+    is_ignored = target.equals(ignore_index)
+    loss = where(is_ignored, negative_zero(state.top), state.loss(0.5, heat))
+    if isinstance(state, Mixture) and state.weight:
+        return loss, where(is_ignored, 0, state.weight)
+    return (loss,)
+
+
+@op(SOFT_TARGET, serves=(), form=Form.CLASSES, wide=True)
+def halved_soft_losses(state: Mixture, heat: Tempered) -> Value:
+    return state.loss(0.5, heat)
+
+
+def _declare(of: Statistic, finish: Callable[..., Value], terms: Op, *names: str) -> list[Op]:
+    """An op for each reduction."""
+    is_soft = of is SOFT_TARGET
+    by_reduction: list[dict[str, Any]] = [
+        {"formerly": "" if is_soft else "none_of_losses"},
+        {"totals": (terms, mean_loss), "empty": (math.nan,)},
+        {"totals": (terms, total_loss), "empty": (0,)},
+    ]
+    return [
+        op(
+            of,
+            name=name,
+            serves=() if is_soft else ("cross_entropy",),
+            when=When("reduction", number, number, reduction),
+            form=Form.CLASSES,
+            guard=None if is_soft else OPS[INVALID_TARGETS.name],
+            gradient=of_losses(reduction, is_soft),
+            **facts,
+        )(finish)
+        for number, (name, reduction, facts) in enumerate(zip(names, REDUCTIONS, by_reduction))
+    ]
+
+
+BY_INDEX = _declare(
+    TARGET, _loss, marked_losses, "cross_entropy", "mean_of_losses", "sum_of_losses"
+)
+BY_PROBABILITY = _declare(
+    SOFT_TARGET,
+    _soft_loss,
+    halved_soft_losses,
+    "soft_cross_entropy",
+    "mean_of_soft_losses",
+    "sum_of_soft_losses",
+)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..dtypes import ITEMSIZE
+from ..dtypes import FLOATS, ITEMSIZE
 from ..expr.elementary import real, reciprocal_of_power
 from ..expr.values import (
     SAMPLED,
@@ -24,9 +24,9 @@ from ..expr.values import (
     where,
     where_each,
 )
-from .declare import Element, Form, Op, Scalar, op, statistic
+from .declare import Element, Form, Op, PerOutput, Scalar, op, statistic
 from .gradients import Backward, Tensor, from_slopes, ratio
-from .selection import Selection, Weighed
+from .selection import Chosen, Selection, Weighed
 from .sums import half_deviation, integer_total, mean_slope, mean_slope_by_weight
 from .units import (
     bound,
@@ -165,7 +165,13 @@ def _weighted_moments(x: Value, chosen: Selection, weight: Value) -> Spread:
         needs_care |= is_extreme(each, ~pivot.equals(0) & (size > 0))
     better = pivot + offset
     again = (better, *_weighted_sums(chosen.filled(x - better, 0), weight, doubt))
-    usual = (size, 1, *where_each(doubt, again, (pivot, first, second)), 1, total(weight * x))
+    usual: list[Value | float] = [
+        size,
+        1,
+        *where_each(doubt, again, (pivot, first, second)),
+        1,
+        total(weight * x),
+    ]
     size, unit, pivot, first, second, weight_unit, weighted = where_each(
         needs_care, _weighted_with_care(x, weight, needs_care), usual
     )
@@ -251,6 +257,24 @@ def _deviation(state: Spread, correction: Scalar) -> Value:
     return state.deviation(correction)
 
 
+@op(MOMENTS, family="norm", serves=(), dtypes=FLOATS)
+def var_backward(
+    state: Spread, x: Element, grad: PerOutput, correction: Scalar, chosen: Chosen
+) -> Value:
+    slope = grad * 2 / (grad.like(state.size) - correction)
+    return chosen.filled(state.centred(x) * slope * state.unit, 0)
+
+
+@op(MOMENTS, family="norm", serves=(), dtypes=FLOATS)
+def std_backward(
+    state: Spread, x: Element, grad: PerOutput, correction: Scalar, chosen: Chosen
+) -> Value:
+    """0 where the deviation is."""
+    spread = sqrt(state.scaled_variance(correction))
+    slope = grad / (grad.like(state.size) - correction)
+    return chosen.filled(state.centred(x) * where(spread.equals(0), 0, 1 / spread) * slope, 0)
+
+
 def _declare(name: str, finish: Callable[..., Value], plain: Op | None = None, **facts: Any) -> Op:
     """Given the `plain` op, its form that skips NaN."""
     gradient = from_slopes(
@@ -258,6 +282,7 @@ def _declare(name: str, finish: Callable[..., Value], plain: Op | None = None, *
         by_weight=[partial(_slope_by_weight, is_root=finish is _deviation)],
         skips_nan=bool(plain),
         uses=("nanmean" if plain else "mean",),
+        kernel=None if plain else std_backward if finish is _deviation else var_backward,
     )
     of = PRESENT_MOMENTS if plain else MOMENTS
     return op(of, name=name, on_integers=plain, empty=(math.nan,), gradient=gradient, **facts)(

@@ -35,7 +35,7 @@ from .declare import (
 from .extremes import magnitude, share_of_ties
 from .gradients import Backward, Tensor, all_inputs, from_slopes, widened
 from .selection import Chosen, Selection
-from .sums import Plain, Scaled, add_fields, merge_scaled, scaled_sum, sum_
+from .sums import Plain, Scaled, add_fields, merge_scaled, scaled_sum
 from .units import is_far, is_tame, may_have_left_range, unit_for
 
 Root = tuple[Value, Value]
@@ -143,7 +143,7 @@ def floor_for(eps: Value, like: Value) -> Value:
 
 def _slope(call: Backward) -> Tensor:
     x, order = call.x, call.scalars[0]
-    if order == 0 or not x.numel():
+    if order == 0 or call.is_empty:
         return x.new_zeros(x.shape)
     if order == 1:
         return x.sign()
@@ -161,7 +161,7 @@ def _normalize_gradient(call: Backward, grad: Tensor) -> Sequence[Tensor]:
     grad, (order, eps) = call.if_used(widened(grad)), call.scalars
     norm = call.along(choose("vector_norm", order), call.x, order)
     divisor = norm.clamp(min=eps)
-    along = call.along(sum_, grad * (call.x / divisor)) * (norm >= eps)
+    along = call.count(grad * (call.x / divisor)) * (norm >= eps)
     found = (grad - along * _slope(call)) / divisor
     largest = largest_number(str(call.dtype).removeprefix("torch."))
     # At a zero norm, 1 / eps may not fit.
@@ -196,7 +196,7 @@ def _declare(
         serves=("normalize",),
         is_rare=orders[0] not in (1, 2),
         when=when,
-        gradient=Gradient(_normalize_gradient, all_inputs, (*names, "sum"), is_composed=True),
+        gradient=Gradient(_normalize_gradient, all_inputs, names),
     )
     def normalize(state: Any, x: Element, ord: Scalar, eps: NotNegative, chosen: Chosen) -> Value:
         x = real(x)

@@ -8,7 +8,7 @@ from ..dtypes import HALVES, real_type, stored_as
 from ..expr.elementary import decode, encode
 from ..expr.program import Operand, Program, Role
 from ..expr.values import Level, Value, walk
-from .declare import OPS, WIDENED, Group, Op, annotated
+from .declare import OPS, WORK_DTYPES, Group, Op, annotated
 
 
 class Stage(NamedTuple):
@@ -26,6 +26,13 @@ class Stage(NamedTuple):
     @property
     def program(self) -> Program:
         return _trace(*self)
+
+    @property
+    def results(self) -> list[Operand]:
+        """Of a call: the program's, and then those of a rider."""
+        ridden = Stage(self.op.rider[1], self.dtype).program.results if self.op.rider else ()
+        more = (Operand(f"ridden {name}", Role.PARAMETER, dtype) for name, _, dtype in ridden)
+        return [*self.program.results, *more]
 
     @property
     def broadcasting(self) -> list[str]:
@@ -98,7 +105,7 @@ def _state_of(of: Callable[..., Any], *given: Any) -> Any:
 
 @cache
 def _trace(op: Op, dtype: str, part: str) -> Program:
-    work = "float64" if WIDENED in op.words else dtype
+    work = next((WORK_DTYPES[word] for word in op.words if word in WORK_DTYPES), dtype)
     known = _operands(op, dtype, real_type(work))
     given = {operand.name: _read(operand) for operand in known}
     if work != dtype:

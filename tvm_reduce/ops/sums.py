@@ -1,4 +1,4 @@
-"""Sums and products that cannot overflow on the way."""
+"""Sums, means and counts that cannot overflow on the way."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from ..dtypes import INTEGERS, ITEMSIZE
 from ..expr.elementary import real
 from ..expr.values import SIZE, Value, any_nonzero, fold, negative_zero, total, where, where_each
-from .declare import Element, Gradient, op, statistic
+from .declare import Element, Gradient, Scalar, op, statistic
 from .gradients import Backward, Tensor, from_slopes, nothing, ratio
 from .selection import Chosen, Selection, Weighed
 from .units import common_unit, in_both_units, is_extreme, is_tame, rescaled
@@ -116,28 +116,19 @@ def add_fields(parts: Any) -> Any:
     return type(parts)(*map(total, parts))
 
 
-def _exact_type(x: Value) -> str:
+def exact_type(x: Value) -> str:
     """NumPy's type for sums and products of integers; bool is decoded by a `min`."""
     return "uint64" if x.dtype.startswith("u") and x.op != "min" else "int64"
 
 
 def _integer_sum(x: Element, chosen: Chosen) -> Plain:
-    result, x = _exact_type(x), chosen.filled(x, 0)
+    result, x = exact_type(x), chosen.filled(x, 0)
     return Plain(
         (integer_total(x) if ITEMSIZE[x.dtype] <= 2 else total(x.astype(result))).astype(result)
     )
 
 
 INTEGER_SUM = statistic("integer_sum", _integer_sum, add_fields)
-
-
-def _product(x: Element, chosen: Chosen) -> Plain:
-    return Plain(
-        fold("mul", chosen.filled(x, 1).astype("float64" if x.is_float else _exact_type(x)))
-    )
-
-
-PRODUCT = statistic("product", _product, lambda parts: Plain(fold("mul", parts.value)))
 
 
 @op(INTEGER_SUM, serves=(), dtypes=INTEGERS, empty=(0,))
@@ -204,19 +195,16 @@ def nancount(state: Plain) -> Value:
     return state.value
 
 
-def _product_of_others(call: Backward) -> Tensor:
-    """Without dividing, as elements may be zero."""
-    x, axes = call.x, call.axes
-    last = tuple(range(x.ndim - len(axes), x.ndim))
-    moved = x.movedim(axes, last).double()
-    rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], call.size)
-
-    def before(values: Tensor) -> Tensor:
-        return values.new_ones(values.shape).slice_scatter(values[..., :-1], -1, 1).cumprod(-1)
-
-    return (before(rows) * before(rows.flip(-1)).flip(-1)).reshape(moved.shape).movedim(last, axes)
+def _used_count(x: Element, chosen: Weighed) -> Plain:
+    return Plain(chosen.only(x.equals(x)).size)
 
 
-@op(PRODUCT, empty=(1,), gradient=from_slopes(_product_of_others))
-def prod(state: Plain, x: Element) -> Value:
-    return x.like(state.value) if x.is_float else state.value
+@op(
+    statistic("used_count", _used_count, add_fields, dtypes=("bool",)),
+    serves=(),
+    dtypes=("bool",),
+    empty=(1,),
+)
+def has_too_few(state: Plain, x: Element, correction: Scalar) -> Value:
+    """The mask of a result. x gives only the shape."""
+    return where(correction < state.value, x.like(0), 1)

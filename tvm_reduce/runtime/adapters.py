@@ -15,8 +15,8 @@ class Adapter(Protocol):
     def plain(self, value: Any, name: str, is_written: bool) -> Any:
         """`value` as the call path can read it, or an error that says why it cannot."""
 
-    def for_loss(self, value: Any) -> Any:
-        """The logits in the dtype in which the library computes its own losses."""
+    def loss_dtype(self, logits: Any) -> Any:
+        """The dtype in which the library gives its own losses, or None for that of the logits."""
 
 
 _registered: list[tuple[str, str, Callable[[], Adapter]]] = []

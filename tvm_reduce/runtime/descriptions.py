@@ -32,7 +32,7 @@ from .signatures import (
     mask,
     padded,
     signature_of,
-    terms_of,
+    stages_of_total,
 )
 
 SHORT_VARIANTS = 2 * LONGEST_SHORT_ROW
@@ -50,14 +50,21 @@ class Node(NamedTuple):
     def names(self) -> list[str]:
         """Of its arrays. Its feeder's inputs come along."""
         carried = self.feeder.program.inputs if self.feeder else ()
-        own = (each.name for each in self.stage.program.arrays)
+        own = (each.name for each in (*self.stage.program.inputs, *self.stage.results))
         return [*own, *(f"fed {each.name}" for each in carried)]
 
     @property
     def links(self) -> dict[str, tuple["Node", list[int]]]:
         """The nodes that it may need, each with its picks from these arrays and a new state."""
-        stage, names, links = self.stage, self.names, {}
-        if stage.program.passes:
+        stage, names = self.stage, self.names
+        links: dict[str, tuple[Node, dict[str, int]]] = {}
+        if stage.op.rider:
+            alone, rider = (Stage(each, stage.dtype) for each in stage.op.rider)
+            ridden = {
+                each.name: names.index(f"ridden {each.name}") for each in rider.program.results
+            }
+            links = {"alone": (Node(alone), {}), "rider": (Node(rider), ridden)}
+        elif stage.program.passes:
             fields = range(len(stage.partial.program.results))
             partial = self._replace(stage=stage.partial)
             written = {
@@ -73,7 +80,10 @@ class Node(NamedTuple):
             fed = {
                 each.name: names.index(f"fed {each.name}") for each in self.feeder.program.inputs
             }
-            links["feeder"] = Node(self.feeder), fed | {"result0": 0}
+            links["feeder"] = (
+                Node(self.feeder),
+                fed | {each.name: i for i, each in enumerate(self.feeder.program.results)},
+            )
         return {
             role: (node, [new[name] if name in new else names.index(name) for name in node.names])
             for role, (node, new) in links.items()
@@ -101,8 +111,7 @@ class Description:
     def _nodes(self) -> list[Node]:
         nodes, op = [Node(self.stage)], self.stage.op
         if op.totals:
-            terms, array = terms_of(self.stage)
-            nodes = [Node(Stage(op.totals[1], array.dtype), terms)]
+            nodes = [Node(*stages_of_total(self.stage)[::-1])]
         if op.guard:
             nodes.insert(GUARD, Node(Stage(op.guard, "int64")))
         for node in nodes:  # It also visits those that it adds.
@@ -143,6 +152,8 @@ class Description:
 
     def variants(self, stage: Stage) -> Iterator[int]:
         """All that the planner's `variant_of` can give."""
+        if stage.op.rider:  # Its two ops run instead.
+            return
         spreads = range(1 + any(each.role is Role.PARAMETER for each in stage.program.inputs))
         for pattern in patterns_of(stage):
             if pattern == "short_rows":
@@ -170,7 +181,9 @@ class Description:
         ]
 
     def _links(self, number: int) -> Fields:
-        fields: Fields = dict.fromkeys(("partial", "finish", "apply", "feeder"), link())
+        fields: Fields = dict.fromkeys(
+            ("partial", "finish", "apply", "feeder", "alone", "rider"), link()
+        )
         for role, (other, picks) in self._nodes[number].links.items():
             fields[role] = link(self._nodes.index(other) - number, picks)
         return fields | {"number": number}

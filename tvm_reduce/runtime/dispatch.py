@@ -82,11 +82,10 @@ def _run_variant(
     where: Any,
     weights: Any = None,
     initial: Any = None,
+    temperature: Any = 1,
 ) -> Any:
-    if not (dtype is None and where is None and weights is None and initial is None):
-        op, x, arrays, more = resolve(op, x, out, dtype, where, weights, initial)
-        return run(op, x, axis, option, out, scalars + more, arrays)
-    return run(op, x, axis, option, out, scalars)
+    op, x, arrays, more = resolve(op, x, out, dtype, where, weights, initial, temperature)
+    return run(op, x, axis, option, out, scalars + more, arrays)
 
 
 def trace_as(function: Any, source: Callable[..., Any]) -> None:

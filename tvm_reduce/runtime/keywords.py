@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import FLOATS, HALVES, ITEMSIZE
-from ..ops.declare import WIDENED, Op, op_named
+from ..ops.declare import UNROUNDED, WIDENED, Op, number, op_named
 from ..ops.extremes import INITIAL
+from ..ops.temperature import HIGHEST, LOWEST
 from .adapters import adapter_for
 from .arrays import dtype_name, plain
 
@@ -38,8 +39,8 @@ def _resolve_name(name: str, words: tuple[str, ...], dtype: Any, x: Any, weights
     own, other = (None if each is None else dtype_name(each) for each in (x, weights))
     if own in ("float32", *HALVES) and "float64" in (other, *asked):
         words = (*words, WIDENED)
-    elif own in HALVES and other in FLOATS and other != own:
-        asked = asked or ("float32",)
+    elif own in HALVES and ("float32" in asked or (other in FLOATS and other != own)):
+        words = (*words, UNROUNDED)
     found = op_named(name).given(*words, *asked)
     setattr(_RESOLVED, found.name, found)
     return found.name
@@ -69,22 +70,37 @@ def _bits_of_initial(initial: Any, x: Any, *results: Any) -> int:
     return bits - 2**64 * (bits >= 2**63)
 
 
-def _with_dtype(value: Any, name: str) -> Any:
+def with_dtype(value: Any, name: str) -> Any:
     return value if type(value) is np.ndarray or adapter_for(value) else plain(value, name)
 
 
+def temperatures(temperature: Any) -> tuple[float, ...]:
+    """The scalar that a variant adds, or none for 1."""
+    value = number(temperature, "temperature")
+    if not LOWEST <= value <= HIGHEST:
+        raise ValueError(f"temperature must be from {LOWEST} to {HIGHEST}, but is {value}")
+    return () if value == 1 else (value,)
+
+
 def resolve(
-    op: Op, x: Any, out: Any, dtype: Any, where: Any, weights: Any, initial: Any
-) -> tuple[Op, Any, tuple[Any, ...], tuple[int, ...]]:
+    op: Op,
+    x: Any,
+    out: Any,
+    dtype: Any,
+    where: Any,
+    weights: Any,
+    initial: Any = None,
+    temperature: Any = 1,
+) -> tuple[Op, Any, tuple[Any, ...], tuple[float, ...]]:
     """The variant, x, and the arrays and scalars that the variant adds."""
-    words: tuple[str, ...] = ()
+    scalars = () if type(temperature) is int and temperature == 1 else temperatures(temperature)
+    words: tuple[str, ...] = ("temperature",) if scalars else ()
     arrays: tuple[Any, ...] = ()
-    scalars: tuple[int, ...] = ()
     if where is not None and where is not True:
         if initial is None and INITIAL[0] in op.optional:
             raise ValueError(f"{op.name} has no identity, so where needs initial beside it")
-        words, arrays = ("where",), (where,)
-    x = _with_dtype(x, "x")
+        words, arrays = (*words, "where"), (where,)
+    x = with_dtype(x, "x")
     if initial is not None:
         bits = _bits_of_initial(initial, x.dtype, dtype, getattr(out, "dtype", None))
         words, scalars = (*words, *INITIAL), (bits >> 32, bits & 0xFFFF_FFFF)
@@ -92,6 +108,6 @@ def resolve(
         return variant(op, words, dtype, x.dtype), x, arrays, scalars
     if type(weights) is float and dtype is None and dtype_name(x.dtype) in FLOATS:
         dtype = x.dtype  # As in NumPy, a Python number does not promote.
-    weights = _with_dtype(weights, "weights")
+    weights = with_dtype(weights, "weights")
     own = variant(op, (*words, "weights"), dtype, x.dtype, weights.dtype)
     return own, x, (*arrays, weights), scalars

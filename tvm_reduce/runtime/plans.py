@@ -81,7 +81,7 @@ def plan_of(site: Site, into_out: bool = False) -> Plan:
 def stage_of(op: Op, dtype: str) -> tuple[Stage, list[str]]:
     """The stage that a call on x of `dtype` runs, and the dtypes of the call's results."""
     stage: Stage = compiled.stage_of(op, CODES[dtype])
-    return stage, [op.result_dtype or each.dtype for each in stage.program.results]
+    return stage, [op.result_dtype or each.dtype for each in stage.results]
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:

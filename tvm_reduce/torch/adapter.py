@@ -12,7 +12,7 @@ from ..runtime.dispatch import Site
 from . import eager, operator
 from .tensors import PLAIN_TYPES, is_traced, needs_gradient, plain
 
-__all__ = ["for_loss", "plain", "run", "takes"]
+__all__ = ["loss_dtype", "plain", "run", "takes"]
 
 
 def _is_differentiable(site: Site) -> bool:
@@ -27,12 +27,9 @@ def takes(site: Site) -> bool:
     return _is_differentiable(site) or is_traced()
 
 
-def for_loss(logits: Tensor) -> Tensor:
-    return (
-        logits.float()
-        if logits.dtype.itemsize == 2 and torch.is_autocast_enabled("cpu")
-        else logits
-    )
+def loss_dtype(logits: Tensor) -> torch.dtype | None:
+    is_half = logits.dtype in (torch.float16, torch.bfloat16)
+    return torch.float32 if is_half and torch.is_autocast_enabled("cpu") else None
 
 
 def _as_tensor(parameter: Any) -> Any:
@@ -63,10 +60,12 @@ def _run_updating(site: Site) -> Any:
     for name, value in updated.items():
         _check_updated(value, name)
     result, *new_values = _run_pure(site)
-    for value, new in zip(updated.values() if result.numel() else (), new_values):
-        if isinstance(value, Tensor):
+    for value, new in zip(updated.values(), new_values):
+        if isinstance(value, Tensor) and is_traced():  # The size may depend on the data.
+            value.copy_(new.where(new.new_full((), result.numel()) > 0, value))
+        elif isinstance(value, Tensor) and result.numel():
             value.copy_(new)
-        else:
+        elif result.numel():
             np.copyto(value, new.numpy(), casting="unsafe")
     return result
 
@@ -77,7 +76,7 @@ def _run_pure(site: Site) -> Any:
         type(x) in PLAIN_TYPES and not is_traced(),
         _is_differentiable(site),
     )
-    # A trace must come out the same with and without gradients.
+    # A TorchScript trace must come out the same with and without gradients.
     if op.saving is not None and (is_differentiable or op.updates or torch.jit.is_tracing()):
         op = op.saving
     if (is_differentiable or op is not site.op) and not x.is_floating_point():

@@ -44,17 +44,17 @@ class Forward(NamedTuple):
         statistics: Sequence[Tensor],
         wanted: Sequence[bool],
         run: Callable[..., Any],
+        may_fuse: bool,
     ) -> list[Any]:
         """One for each input."""
         if upstream[0] is None and all(each is None for each in upstream):
             return [None] * len(wanted)
-        if not self.op.gradient:
-            raise RuntimeError(
-                f"tvm_reduce's {self.op.name} has no gradient: "
-                "second derivatives through it are not supported"
-            )
-        names = self.op.arrays[len(self.op.declared.arrays) :] if self.op.words else ()
-        selection = dict(zip(names, saved[len(saved) - len(names) :]))
-        call = Backward(*self, saved, statistics, wanted, run, bind, selection)
-        found = chain(self.op.gradient.of_inputs(call, *upstream), repeat(None))
-        return [each if own else None for each, own in zip(found, wanted)]
+        op, gradient = self.op, self.op.gradient
+        if not gradient:
+            raise RuntimeError(f"tvm_reduce's {op.name} has no gradient")
+        names = op.arrays[len(op.declared.arrays) :] if op.words else ()
+        given = dict(zip(names, saved[-len(names) :])) if names else {}
+        call = Backward(*self, saved, statistics, wanted, run, bind, given)
+        found = gradient.fused(call, *upstream) if may_fuse and gradient.fused else None
+        found = found or gradient.of_inputs(call, *upstream)
+        return [each if own else None for each, own in zip(chain(found, repeat(None)), wanted)]

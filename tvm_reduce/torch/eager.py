@@ -9,6 +9,11 @@ from ..runtime.dispatch import run
 from .derivatives import Forward
 
 
+def _has_data(grad: Any) -> bool:
+    """One that `vmap` has batched, or that only stands for zeros, has none for a kernel."""
+    return type(grad) is torch.Tensor and torch._C._has_storage(grad) and not grad._is_zerotensor()
+
+
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Forward, *inputs: Any) -> Any:
@@ -27,7 +32,8 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         (call, statistics), wanted = ctx.call, ctx.needs_input_grad[1:]
-        return None, *call.gradients(upstream, ctx.saved_tensors, statistics, wanted, run)
+        may_fuse = not torch.is_grad_enabled() and _has_data(upstream[0])
+        return None, *call.gradients(upstream, ctx.saved_tensors, statistics, wanted, run, may_fuse)
 
 
 # Skips the search for `torch.func`'s wrappers, which takes as long as a small kernel.

@@ -4,6 +4,7 @@ Exported programs store its arguments, so these keep their meaning.
 """
 
 from collections.abc import Sequence
+from functools import cmp_to_key
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..ops.declare import Form, Op, op_named
 from ..runtime import dispatch
 from ..runtime.arrays import dtype_of
 from ..runtime.dispatch import Site
-from ..runtime.plans import bind, dense_strides, stage_of
+from ..runtime.plans import bind, stage_of
 from .derivatives import Forward
 
 MOST_PARAMETERS = 6
@@ -30,14 +31,23 @@ def _forward(op: str, form: str, axis: Any, option: int, scalars: Any, x: Tensor
 
 def _results(op: Op, x: Tensor) -> list[tuple[Role, str]]:
     stage, dtypes = stage_of(op, dtype_of(x))
-    return [(each.role, dtype) for each, dtype in zip(stage.program.results, dtypes)]
+    return [(each.role, dtype) for each, dtype in zip(stage.results, dtypes)]
 
 
 def _memory_order(x: Tensor) -> list[int]:
     """As the planner orders a result's axes, but on sizes that may be symbolic."""
+    # This imports SymPy, which takes half a second, and which a trace has loaded already.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
     steps = x.stride()
-    real = [axis for axis in range(x.ndim) if steps[axis] != 0 and x.shape[axis] > 1]
-    ordered = iter(sorted(real, key=lambda axis: -steps[axis]))
+    real = [
+        axis
+        for axis in range(x.ndim)
+        if guard_or_true(steps[axis] != 0) and guard_or_true(x.shape[axis] > 1)
+    ]
+    # Where sizes depend on the data, the order of the axes is the best guess.
+    is_outer = cmp_to_key(lambda first, second: -guard_or_false(steps[first] > steps[second]))
+    ordered = iter(sorted(real, key=is_outer))
     return [next(ordered) if axis in real else axis for axis in range(x.ndim)]
 
 
@@ -74,9 +84,10 @@ def _shapes(
 ) -> list[Tensor]:
     call = _forward(op, form, axis, option, scalars, x)
     shapes = bind(call.op, call.form, x.shape, call.axis, option).shapes
-    strides = dense_strides(x.shape, _memory_order(x))
     return [
-        x.new_empty_strided(x.shape, strides, dtype=getattr(torch, dtype))
+        torch.empty_permuted(
+            x.shape, _memory_order(x), dtype=getattr(torch, dtype), device=x.device
+        )
         if role is Role.ELEMENT
         else x.new_empty(() if call.op.totals else shapes[role], dtype=getattr(torch, dtype))
         for role, dtype in _results(call.op, x)
@@ -98,20 +109,28 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 def _backward(ctx: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
     (shown, count), saved, wanted = ctx.counts, ctx.saved_tensors, ctx.needs_input_grad[5:]
-    return *ctx.unused, *ctx.call.gradients(
-        upstream[:shown], saved[:count], saved[count:], wanted, lambda *site: trace(Site(*site))
-    )
+    known = (saved[:count], saved[count:], wanted)
+    found = ctx.call.gradients(upstream[:shown], *known, _trace_step, not torch.is_grad_enabled())
+    return *ctx.unused, *found
 
 
 operator.register_autograd(_backward, setup_context=_save)
 
 
-def trace(site: Site) -> Any:
-    """Run a call of tensors as the operator. Results that are only saved are left out."""
-    op, x, axis, option, _, scalars, parameters, form = site
+def _trace_step(
+    op: Op, x: Tensor, axis: Any, option: Any, _: None, scalars: Any, parameters: Any, form: Any
+) -> Any:
+    """`dispatch.run`, as the operator."""
     axes = axis if axis is None else list(axis) if isinstance(axis, tuple) else [axis]
     name = _FORM_NAMES[op.form if form is None else form]
     padding = [None] * (MOST_PARAMETERS - len(parameters))
     results = operator(op.name, name, axes, int(option), list(scalars), x, *parameters, *padding)
-    shown = results[: len(results) - op.saved_results]
-    return tuple(shown) if len(shown) > 1 else shown[0]
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def trace(site: Site) -> Any:
+    """Run a call of tensors as the operator. Results that are only saved are left out."""
+    results, saved = _trace_step(*site), site.op.saved_results
+    if not saved:
+        return results
+    return results[:-saved] if len(results) > saved + 1 else results[0]

@@ -54,7 +54,12 @@ class Case:
     @property
     def scalars(self) -> tuple[float, ...]:
         is_small = self.op.when is not None and self.op.when.high < 1
-        typical = {"ord": 0.25 if is_small else 1.5, "eps": 1e-5, "momentum": 0.1}
+        typical = {
+            "ord": 0.25 if is_small else 1.5,
+            "eps": 1e-5,
+            "momentum": 0.1,
+            "temperature": 0.7,
+        }
         return tuple(typical.get(name, 0) for name in self.op.scalars)
 
     def arrays(self, with_data: bool = True) -> list[Array]:

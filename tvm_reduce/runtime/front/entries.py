@@ -44,6 +44,7 @@ if not cython.compiled:
 
 run_unusual = declare(object, None)
 run_variant = declare(object, None)
+ONE = declare(object, 1)  # Any other way to say 1 takes the longer way, to the same op.
 is_diverted = declare(bint, False)
 
 
@@ -224,7 +225,7 @@ def execute(
         if call.given:
             announce_writes(address(plan), out, parameters)
         result: Any = compute(address(plan), None if runs_here else routine, as_tensor, out)
-        if routine.refusal and -1 in result.reshape(-1):
+        if routine.refusal and plan.elements and result.min() < 0:
             raise ValueError(routine.refusal)
         return result
     finally:
@@ -279,11 +280,20 @@ def run_keywords(
     where: Any,
     weights: Any = None,
     initial: Any = None,
+    temperature: Any = 1,
 ) -> Any:
     """Run an op of x alone, or the variant of it that the keywords ask for."""
-    if dtype is None and where is None and weights is None and initial is None:
+    if (
+        dtype is None
+        and where is None
+        and weights is None
+        and initial is None
+        and temperature is ONE
+    ):
         return run_op(op, x, axis, option, out, scalars, (), None)
-    return run_variant(op, x, axis, option, out, scalars, dtype, where, weights, initial)
+    return run_variant(
+        op, x, axis, option, out, scalars, dtype, where, weights, initial, temperature
+    )
 
 
 @cfunc

@@ -242,7 +242,7 @@ def bind_result(plan: pointer[Plan], array: cython.int, mapping: pointer[Mapping
     if operand.replaces:
         call.views[array] = call.views[operand.replaces]
         call.given |= bit(array)
-    is_terms: bint = array == plan.signature.inputs + plan.signature.results
+    is_terms: bint = array >= plan.signature.inputs + plan.signature.results
     is_typed: bint = plan.result_dtype >= 0 and not is_terms
     if is_typed:
         check_holds(plan, operand, plan.result_dtype, False)
@@ -277,5 +277,5 @@ def bind_arrays(plan: pointer[Plan]) -> cython.void:
             for at in range(plan.box.rank):
                 mapping.dims[at] = -1
         bind_result(plan, array, address(mapping))
-    if signature.totals:
-        plan.box.arrays[arrays].dtype |= NO_DATA
+    for array in range(arrays, plan.box.count):
+        plan.box.arrays[array].dtype |= NO_DATA

@@ -13,6 +13,7 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     INT64,
     MOST_ARRAYS,
     NO_DATA,
+    PARAMETER,
     Array,
     Axis,
     Box,
@@ -112,10 +113,13 @@ def plan_empty(plan: pointer[Plan]) -> cython.void:
         say(plan.call, " has no identity")
         refuse(plan, "ValueError")
     values: cython.p_double = signature.empty[1 if plan.call.scalars[0] < 0 else 0]
-    if signature.totals or extent(box, kept_axes(box)):
-        for array in range(signature.inputs, signature.inputs + signature.results):
-            if signature.operands[array].role != ELEMENT and not signature.operands[array].replaces:
-                plan_fill(plan, array, values[array - signature.inputs])
+    for array in range(signature.inputs, signature.inputs + signature.results):
+        operand = signature.operands + array
+        axes = (
+            plan.spanned if operand.role == PARAMETER else 0 if signature.totals else kept_axes(box)
+        )
+        if operand.role != ELEMENT and not operand.replaces and extent(box, axes):
+            plan_fill(plan, array, values[array - signature.inputs])
 
 
 @cfunc
@@ -148,7 +152,7 @@ def plan_total(plan: pointer[Plan], stages: pointer[Stage]) -> cython.void:
     classes = plan.box.axes[outermost(plan.along)]
     plan.classes = Axis(classes.size, True, 1, take_numbers(plan, MOST_ARRAYS))
     for array in range(MOST_ARRAYS):
-        plan.classes.strides[array] = 0 if array else classes.strides[0]
+        plan.classes.strides[array] = classes.strides[array] if array < plan.signature.inputs else 0
     plan_linked(plan, stages, address(plan.signature.first), across_outputs(plan, plan.box))
 
 

@@ -20,7 +20,7 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
 
 if not cython.compiled:
     from .boxes import continues, extent, kept_axes, size_of, slots_of, varying_axes
-    from .frames import is_columns, per_output, rereads
+    from .frames import is_columns, per_output, rereads, threads_for
     from .memory import room
     from .numbers import bit, ceil_div, count_bits, first_bits, gcd, has, itemsize_of, round_up
     from .tiles import group_of, strips_of
@@ -269,3 +269,30 @@ def cut_into_pieces(
         parts = round_up(parts, cores)
     length = even_length(size, parts, 1) if outputs <= wanted else max(1, size // parts)
     return Cut(0, at, length, 1, True, size // length >= min(cores, pieces))
+
+
+@cfunc
+@nogil
+def cut_for_rider(plan: pointer[Plan], stage: pointer[Stage], box: Box, across: Box) -> Cut:
+    """A loop along the outermost axis, if that leads to pieces which stay in cache."""
+    limits, rider = plan.limits, stage + stage.rider.distance
+    element_bytes = plan.signature.element_bytes
+    smallest: int64_t = element_bytes  # The bytes of a piece with all its outer kept axes cut.
+    for axis in box.axes[: box.rank]:
+        if axis.reduced or smallest > element_bytes:
+            smallest *= axis.size
+    pieces = ceil_div(size_of(box) * element_bytes, limits.second_pass_bytes)
+    is_shared: bint = threads_for(plan, size_of(box) * stage.cost) > 1
+    if pieces == 1 or box.axes[0].reduced or 2 * smallest > limits.second_pass_bytes:
+        return lifting(0)
+    size, parts = box.axes[0].size, round_up(pieces, limits.cores) if is_shared else pieces
+    if across.axes[0].reduced:  # Rounding down the length can double the number of parts.
+        affordable = room(plan) // (2 * rider.state_bytes * extent(across, kept_axes(across)))
+        if affordable < 2:
+            return lifting(0)
+        if parts > affordable:  # Each part is then cut again.
+            parts = (
+                affordable - affordable % limits.cores if affordable > limits.cores else affordable
+            )
+    length = max(1, size // parts)
+    return Cut(0, 0, length, 1, True, size // length >= limits.cores)

@@ -40,6 +40,7 @@ if not cython.compiled:
     from .cuts import (
         bytes_of_states,
         choose_cut,
+        cut_for_rider,
         cut_into_pieces,
         has_short_planes,
         is_split_by_parameters,
@@ -70,6 +71,9 @@ def plan_stage(
     plan: pointer[Plan], stage: pointer[Stage], box: Box, for_speed: bint
 ) -> cython.void:
     """The box has the stage's arrays, in order. Without `for_speed`, only needed cuts are made."""
+    if stage.rider.distance:
+        plan_with_rider(plan, stage, simplified(plan, box, stage.lead, False))
+        return
     frame, mark = declare(Frame), plan.used
     fit(plan, stage, tidy(plan, stage, box), address(frame))
     awkward = awkward_arrays(address(frame))
@@ -278,7 +282,7 @@ def with_copy(
 @cfunc
 @nogil
 def feed(plan: pointer[Plan], stage: pointer[Stage], box: Box) -> cython.void:
-    """Have the feeder compute the lead array, by reducing the classes."""
+    """Have the feeder compute the full-size arrays, by reducing the classes."""
     own = linked(plan, stage, address(stage.feeder), with_kept(plan, box, first_bits(box.rank)))
     plan_stage(plan, stage + stage.feeder.distance, appended(plan, own, plan.classes), True)
 
@@ -296,7 +300,8 @@ def plan_through_copies(
             box.count = stage.arrays
     for array in range(stage.inputs):
         if has(arrays, array) and frame.box.arrays[array].dtype & NO_DATA:
-            feed(plan, stage, box)
+            if array == stage.lead:
+                feed(plan, stage, box)
         elif has(arrays, array):
             copy(plan, pairs[array], box.count, array, axes_of_copy(frame, array))
     plan_stage(plan, stage, box, for_speed)
@@ -324,3 +329,38 @@ def plan_with_copies(
         plan_cut(plan, stage, box, cut)
     else:
         plan_through_copies(plan, frame, arrays, for_speed)
+
+
+@cfunc
+@nogil
+def rider_box(plan: pointer[Plan], stage: pointer[Stage], box: Box) -> Box:
+    """The rider reduces the axes that its results do not have."""
+    own = linked(plan, stage, address(stage.rider), box)
+    for at in range(own.rank):
+        own.axes[at].reduced = not own.axes[at].strides[own.count - 1]
+    return own
+
+
+@cfunc
+@nogil
+def plan_with_rider(plan: pointer[Plan], stage: pointer[Stage], box: Box) -> cython.void:
+    """Both stages on one piece after another, so that the second finds its data in cache."""
+    rider, across, mark = stage + stage.rider.distance, rider_box(plan, stage, box), plan.used
+    cut = cut_for_rider(plan, stage, box, across)
+    if cut.axis < 0:
+        plan_linked(plan, stage, address(stage.alone), box)
+        plan_stage(plan, rider, across, True)
+    elif not across.axes[cut.axis].reduced:
+        plan_parts(plan, stage, box, cut, 0)
+    else:
+        axes, slots = kept_axes(across) | bit(cut.axis), spliced(plan, across, 0, 1)
+        slots.axes[cut.axis].size = slots_of(box, cut)
+        slots, parts = with_states(plan, rider, slots, axes), copied(plan, box, 0)
+        first = box.count - rider.results
+        for field in range(rider.results):
+            parts.arrays[first + field] = slots.arrays[across.count + field]
+            for at in range(box.rank):
+                parts.axes[at].strides[first + field] = slots.axes[at].strides[across.count + field]
+        plan_parts(plan, stage, parts, cut, first_bits(rider.results) << first)
+        plan_linked(plan, rider, address(rider.finish), restricted(plan, slots, axes))
+    plan.used = mark

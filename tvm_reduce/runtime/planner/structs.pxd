@@ -122,7 +122,7 @@ cdef struct Link:
 cdef struct Stage:
     int number  # in the routine
     int inputs, results
-    int arrays  # those, and then the feeder's inputs
+    int arrays  # those, and then the feeder's inputs or the rider's results
     uint8_t dtypes[MOST_ARRAYS]
     uint32_t elements, outputs, parameters  # the arrays of each role
     uint32_t broadcasts  # the parameters that may be as large as x
@@ -140,6 +140,7 @@ cdef struct Stage:
     int state_bytes
     Link partial, finish, apply
     Link feeder  # computes the lead array, which the call does not have
+    Link alone, rider  # run in its place, one after the other on each piece
     Decisions decisions[2 * PATTERNS]
     size_t kernels[VARIANTS]
 
@@ -152,7 +153,7 @@ cdef struct Signature:
     uint32_t integer_scalars
     double lowest[MOST_SCALARS]
     bint across  # whether outputs and parameters change places
-    bint totals  # whether the outputs are reduced again, to one number
+    int totals  # arrays of outputs that are reduced again, to one number
     int element_bytes  # of all full-size arrays together
     int fewest  # elements per output
     bint has_empty
