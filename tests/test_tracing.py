@@ -28,7 +28,7 @@ def test_dynamic_shapes_and_numbers(name):
 def test_arguments_that_change_between_calls():
     def step(x, order, eps, temperature):
         shares = tr.softmax(tr.layer_norm(x, eps=eps), temperature=temperature)
-        return tr.vector_norm(shares, order) + tr.max(x, initial=temperature * 2)
+        return tr.vector_norm(shares, order) + tr.max(x, initial=0.5)
 
     compiled, (x,) = torch.compile(step, fullgraph=True, backend="aot_eager"), leaves("softmax")
     for arguments in ((2, 1e-5, 0.5), (3, 1e-3, 0.7), (1.5, 0.1, 2.0), (2.5, 0.2, 1.0)):

@@ -66,7 +66,7 @@ def _may_have_empty_outputs(op: Op, results: Sequence[Any]) -> bool:
     low, high = dispatch.run(minmax, results[-1])
     identity = op.empty[-1] if op.empty else math.nan
     return not -math.inf < low <= high < math.inf or (
-        low <= identity <= high and identity in results[-1]
+        low <= identity <= high and identity in np.asarray(results[-1])
     )
 
 

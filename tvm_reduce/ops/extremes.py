@@ -181,7 +181,6 @@ def _declare(kind: str) -> tuple[Op, Op, Op, Op]:
     present_index = op(
         _located(kind, True),
         name=f"nanarg{kind}",
-        on_integers=index,
         refusal="x has an all-NaN slice, which has no index",
     )
     return plain, skipping(_finish(kind, True)), index, present_index(_place_of_present)
