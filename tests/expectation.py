@@ -5,7 +5,7 @@ from functools import reduce
 
 import ml_dtypes
 import numpy as np
-from exact import count
+from exact import count, used
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
@@ -96,13 +96,13 @@ class Expectation:
         self.is_refused = name.startswith("nanarg") and np.any(self.results[0][0] < 0)
         self.mask = self._mask(name, masks, x, axis, **given)
 
-    def _mask(self, name, masks, x, axis, where=True, initial=None, **_):
+    def _mask(self, name, masks, x, axis, initial=None, **options):
         if not masks or "arg" in name:
             return None
         if self.entry.maps:  # What only `where` leaves out has a value.
             return reduce(np.logical_or, masks, np.zeros(x.shape, bool))
         has_value_for_nothing = name == "nancount" or initial is not None
-        return (count(x, axis, where) == 0) & (not has_value_for_nothing)
+        return (count(x, axis, used(**options)) == 0) & (not has_value_for_nothing)
 
     @property
     def shape(self):

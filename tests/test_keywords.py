@@ -104,6 +104,14 @@ def test_the_correction_is_taken_from_the_sum_of_the_weights(name):
         check(name, X, 1, where=weights > 0, correction=correction)
 
 
+@pytest.mark.parametrize("name", ["sum", "mean"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_weighted_result_just_below_overflow(name, dtype):
+    large, small = np.full(100, np.finfo(dtype).max * 0.9), np.full(100, 0.01, dtype)
+    check(name, large, 0, weights=small)
+    check(name, small, 0, weights=large)
+
+
 def test_a_mean_whose_weights_cancel_is_nan():
     assert np.isnan(tr.mean(X, 1, weights=np.resize(np.float32([1, -1]), 100))).all()
 

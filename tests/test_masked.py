@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from shapes import LAYOUTS
 from table import TAKING_MASKS, check
-from values import sample, selection, spoil, weights_of
+from values import sample, selection, spoil
 
 import tvm_reduce as tr
 
@@ -106,17 +106,16 @@ def test_masked_integers(dtype):
         check(name, x, 1)
 
 
-@pytest.mark.parametrize(
-    "masked", [{"x"}, {"where"}, {"weights"}, {"x", "weights"}, {"x", "where", "weights"}], ids=len
-)
+@pytest.mark.parametrize("masked", ["x", "where", "weights", "x weights", "x where weights"])
 def test_any_operand_may_be_masked(masked):
     rng = np.random.default_rng(0)
     arrays = {
         "x": sample((6, 100)),
         "where": sample(100, seed=1) > -1,
-        "weights": weights_of(rng, (6, 100), "float32"),
+        "weights": np.abs(sample((6, 100), seed=2)),
     }
-    for name in sorted(masked):
+    arrays["weights"][1] = 0
+    for name in masked.split():
         mask = rng.random(arrays[name].shape) < 0.3
         mask[0] = True
         spoil(rng, arrays[name], ~mask)
