@@ -167,8 +167,9 @@ def sizes_of(stage: Stage, pattern: str) -> tuple[str, ...]:
 
 
 def capacity_of(stage: Stage) -> int:
-    """The most outputs in a tile. Weights bring more partial results, which share the stack."""
-    return TILE_CAPACITY // (2 if "weights" in stage.op.words else 1)
+    """The most outputs in a tile. Their partial results share the stack, and a mask adds some."""
+    is_crowded = stage.broadcasting and stage.program.maps and stage.dtype == "float64"
+    return TILE_CAPACITY // (2 if is_crowded or "weights" in stage.op.words else 1)
 
 
 def lanes_of(program: Program, cpu: Cpu) -> int:

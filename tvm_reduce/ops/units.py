@@ -1,5 +1,7 @@
 """Units are powers of two that keep sums in range, and tests for when one is needed."""
 
+import math
+
 import numpy as np
 
 from ..expr.elementary import power_of_two_below, reciprocal_of_power
@@ -58,4 +60,6 @@ def rescaled(term: Value, doubt: Value) -> tuple[Value, Value]:
 def in_both_units(value: Value, first: Value, second: Value) -> Value:
     """Either unit alone could take the value out of range."""
     both = first * second
-    return where(is_far(both, 0.99) | both.equals(0), value * first * second, value * both)
+    fits = (both < math.inf) & (both > float(np.finfo(both.dtype).tiny))
+    # Where their product does not fit, both units lie on one side of 1.
+    return where(fits, value * both, value * first * second)
