@@ -16,9 +16,8 @@ from .modules import (
     LogSoftmax,
     RMSNorm,
     Softmax,
-    accelerate,
-    left_alone,
 )
+from .swapping import accelerate, left_alone
 
 __all__ = [
     "BatchNorm1d",
