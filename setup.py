@@ -16,6 +16,7 @@ call_path = Extension(
     extra_compile_args=Path("tvm_reduce/runtime/planner/flags.txt").read_text().split(),
 )
 functions = Extension("tvm_reduce.api.compiled", ["tvm_reduce/api/compiled.pyx"])
+gate = Extension("tvm_reduce.torch.aten.gate", ["tvm_reduce/torch/aten/gate.py"])
 # Not a Python module: it is loaded at the first call, so that an import does not start OpenMP.
 launcher = Extension(
     "tvm_reduce.runtime.launch",
@@ -25,7 +26,7 @@ launcher = Extension(
 )
 setup(
     ext_modules=[
-        *cythonize([call_path, functions], build_dir="build"),
+        *cythonize([call_path, functions, gate], build_dir="build"),
         launcher,
     ]
 )

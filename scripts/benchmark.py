@@ -2,6 +2,7 @@
 
 import re
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -34,10 +35,12 @@ def main(
     keywords: Annotated[
         bool, typer.Option(help="Time masks, weights and Moments instead.")
     ] = False,
+    enable: Annotated[
+        bool, typer.Option(help="Time PyTorch's own calls with and without enable() instead.")
+    ] = False,
 ) -> None:
-    if keywords:
-        from bench.keywords import run
-
+    if keywords or enable:
+        run = import_module("bench.enabled" if enable else "bench.keywords").run
         text, wrong = run(seed, only)
         print(text)
         fail_on(wrong)

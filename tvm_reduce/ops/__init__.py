@@ -1,6 +1,17 @@
 """The ops, a file per family. Importing a family declares its ops."""
 
-from . import extremes, layers, losses, moments, norms, products, running, softmax, sums
+from . import (
+    extremes,
+    layers,
+    losses,
+    moments,
+    norms,
+    products,
+    running,
+    softmax,
+    stock_layers,
+    sums,
+)
 
 __all__ = [
     "extremes",
@@ -11,5 +22,6 @@ __all__ = [
     "products",
     "running",
     "softmax",
+    "stock_layers",
     "sums",
 ]

@@ -1,6 +1,7 @@
 """PyTorch: tensors, gradients, tracing, and `accelerate` for whole models."""
 
 from . import adapter  # noqa: F401  (registers the operator before any tracing)
+from .aten import disable, enable
 
 # Pickled models name these classes as members of this package.
 from .modules import (
@@ -33,5 +34,7 @@ __all__ = [
     "RMSNorm",
     "Softmax",
     "accelerate",
+    "disable",
+    "enable",
     "left_alone",
 ]
