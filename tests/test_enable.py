@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from tvm_reduce.runtime import compiled
 from tvm_reduce.store.libraries import CannotBuild
 from tvm_reduce.torch import disable, enable
-from tvm_reduce.torch.aten import results
 from tvm_reduce.torch.aten.replacements import REPLACEMENTS
 
 aten = torch.ops.aten
@@ -240,7 +240,7 @@ def test_a_kernel_that_cannot_be_built_is_tried_once(monkeypatch):
         tries.append(call)
         raise CannotBuild("no compiler")
 
-    monkeypatch.setattr(results, "run_plain", refuse)
+    monkeypatch.setattr(compiled, "run_plain", refuse)
     x = noise(*IMAGES)
     with enable():
         found = [x.var(1), x.var(1)]

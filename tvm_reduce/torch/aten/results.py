@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ops.declare import Form, Op
-from ...runtime.compiled import run_plain
+from ...runtime import compiled
 
 Strides = tuple[int, ...]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -31,7 +31,7 @@ class Call:
 
 def run(*arguments: Any) -> Any:
     """Takes the fields of a `Call`. Its tensors may still say that they need a gradient."""
-    return run_plain(Call(*arguments))
+    return compiled.run_plain(Call(*arguments))
 
 
 @lru_cache(maxsize=4096)
