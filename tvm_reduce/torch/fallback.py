@@ -15,14 +15,14 @@ NEVER = 1 << 63
 FEWEST = {
     "batch_norm": (1 << 14, 1 << 17),
     "batch_norm, channels last": (1 << 16, 1 << 19),
-    "batch_norm, inference": (1 << 17, 1 << 20),
+    "batch_norm, inference": (1 << 18, 1 << 20),
     # The stock code need not keep x for backward, and ours would.
     "batch_norm, frozen": (1, NEVER),
     "cross_entropy": (1 << 16, 1 << 18),
-    "group_norm": (1 << 15, 1 << 18),
+    "group_norm": (1 << 15, 1 << 19),
     "group_norm, channels last": (1 << 17, NEVER),
     "instance_norm": (1, 1 << 15),
-    "layer_norm": (1 << 15, 1 << 18),
+    "layer_norm": (1 << 15, 1 << 19),
     "rms_norm": (1, 1),
     "softmax": (1 << 14, 1 << 17),
 }
