@@ -9,7 +9,7 @@ from ..cpu import Cpu
 from ..dtypes import FLOATS, ITEMSIZE
 from ..expr.program import Program, Role
 from ..expr.values import Level
-from ..kernel import REVISION, TILE_CAPACITY, Decisions, Task
+from ..kernel import PLANNER, REVISION, TILE_CAPACITY, Decisions, Task
 from ..ops.declare import OPS, op_named
 from ..ops.stages import Stage
 
@@ -82,6 +82,24 @@ _SPACES: dict[str, Space] = {
     },
 }
 
+# How a call is planned. runtime/planner/structs.pxd says what each limit means.
+_PLANNER: Space = {
+    # In percent of the limits that follow from the CPU:
+    "thread_work": (100, 25, 50, 70, 200, 400),
+    "cache_bytes": (100, 25, 50, 200),
+    "second_pass_bytes": (100, 50, 200, 400),
+    "part_bytes": (100, 25, 400),
+    "most_striped_bytes": (100, 0, 25, 400),
+    # Where one pattern gives way to the next:
+    "short_row": (LONGEST_SHORT_ROW, 0, 8),
+    "medium_vectors": (CHAIN // 2, 0, 4, 8, CHAIN),
+    "long_row": (2048, 0, 512, 1024, 8192, 1 << 20),
+    "wide_vectors": (8, 1, 4, 32),
+    "plane_vectors": (16, 0, 4, 64),
+    "folded_columns": (128, 0, 32, 512),
+}
+IN_PERCENT = tuple(_PLANNER)[:5]
+
 PATTERN_NAMES = ("short_rows", "medium_rows", "rows", "long_rows", "columns", "narrow_columns")
 SIZES = ("cache", "memory")
 ANY_SIZE = ("short_rows", "narrow_columns")
@@ -90,6 +108,8 @@ ANY_SIZE = ("short_rows", "narrow_columns")
 
 @cache
 def space(task: Task) -> Space:
+    if task.pattern == PLANNER:
+        return _PLANNER
     choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
     program = Stage(OPS[FAMILIES[task.family]], "float32").program
     choices["stream"] = (1, 0) if program.maps and task.size == "memory" else (0,)

@@ -2,20 +2,20 @@
 
 import importlib.util
 import itertools
-import math
+import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from .building import builder, bundles
+from .building import bundles
 from .building.catalogue import (
     KEYWORDS,
     USUAL_DTYPES,
@@ -30,20 +30,24 @@ from .building.linking import link
 from .building.tables import Tables
 from .cpu import Cpu, host
 from .dtypes import ITEMSIZE
-from .kernel import Task
+from .kernel import Copy, Decisions, Kernel, Task
 from .ops.declare import FUNCTIONS, Op
 from .runtime import threads
 from .store import folders, records, settings
+from .store.builders import Builders, Wanted, wanted
 from .store.bundle import read_targets
 from .store.libraries import require_compiler
 from .store.names import object_name
 from .store.settings import Settings, target_cpu
 from .store.worker import Worker
-from .tuning.cases import general_tasks
-from .tuning.contest import Contest
-from .tuning.tuner import tuner
+from .tuning.cases import Case
+from .tuning.typical import general_tasks
 from .tuning.workload import read_workload
 
+if TYPE_CHECKING:
+    from .tuning.contest import Contest
+
+SHOWN_GAINS = 8
 app = typer.Typer(
     help="Tune, build and inspect tvm_reduce's kernels.",
     no_args_is_help=True,
@@ -79,16 +83,26 @@ def _progress() -> Progress:
     return Progress(*columns, console=console, transient=True, refresh_per_second=1)
 
 
-def _build(libraries: builder.Wanted, cpu: Cpu) -> Path:
-    with _progress() as progress:
-        bar = progress.add_task(f"building for {cpu.name}", total=len(libraries))
-        return builder.build_into_store(libraries, cpu, lambda: progress.advance(bar))
+def _build(libraries: Wanted, cpu: Cpu) -> Path:
+    builders = Builders()
+    try:
+        with _progress() as progress:
+            bar = progress.add_task(f"building for {cpu.name}", total=len(libraries))
+            return builders.build(libraries, cpu, lambda: progress.advance(bar))
+    finally:
+        builders.stop()
+
+
+def _kernels_of(cases: Iterable[Case], own: Settings) -> list[tuple[Kernel | Copy, Decisions]]:
+    """Just what these calls run."""
+    settings.use(own)
+    return [launch[:2] for case in cases for launch in case.plan().launches]
 
 
 def _export(pairs: Sequence[Pair], own: Settings, output: Path) -> Path:
     require_compiler()
     routines = routines_for(pairs, own)
-    objects = builder.wanted(kernels_for(routines), object_name)
+    objects = wanted(kernels_for(routines), object_name)
     library = link(Tables(routines, own), _build(objects, own.cpu), objects)
     return bundles.add_target(output, library, pairs, own)
 
@@ -122,15 +136,29 @@ def _is_among(recorded: Op, ops: Sequence[Op]) -> bool:
     )
 
 
-def _print_gains(contests: Sequence[Contest]) -> None:
-    table = Table("kernels", "trials", "default (us)", "tuned (us)", "gain", box=None)
-    gains = [each.default_seconds / each.tuned_seconds for each in contests]
-    for each, gain in zip(contests, gains):
+def _print_summary(contests: Sequence["Contest"], stored: int, learnt: int) -> None:
+    gains = {
+        each: each.default_seconds / each.tuned_seconds
+        for each in contests
+        if each.tuned_seconds > 0
+    }
+    faster = sorted((each for each in gains if gains[each] >= 1.02), key=lambda each: -gains[each])
+    table = Table("kernels", "default (us)", "tuned (us)", "gain", box=None)
+    for each in faster[:SHOWN_GAINS]:
         times = (f"{seconds * 1e6:.1f}" for seconds in (each.default_seconds, each.tuned_seconds))
-        table.add_row(str(each), str(len(each.trials)), *times, f"{gain:.2f}x")
-    console.print(table)
+        table.add_row(str(each), *times, f"{gains[each]:.2f}x")
+    console.print(
+        f"The cost model started from {stored} trials, and {learnt - stored} new ones were measured."
+    )
+    if faster:
+        console.print(table)
     if gains:
-        console.print(f"geometric mean gain: {math.prod(gains) ** (1 / len(gains)):.2f}x")
+        mean = statistics.geometric_mean(gains.values())
+        console.print(
+            f"{len(faster)} of {len(gains)} tasks beat their defaults; the geometric mean gain is {mean:.2f}x."
+        )
+    if waiting := sum(not each.batches and not each.exhausted for each in contests):
+        console.print(f"{waiting} had no turn; another run starts with those.")
 
 
 @app.command()
@@ -156,36 +184,27 @@ def tune(
             raise RuntimeError(
                 'tuning needs XGBoost: install the extra, as in pip install ".[tune]"'
             )
+        from .tuning.tuner import tuner  # It imports XGBoost.
+
         with tuner(cpu, console.print) as own, _progress() as progress:
-            start, seconds = time.monotonic(), minutes * 60
-            bar = progress.add_task("measuring when threads pay", total=seconds)
-            own.measure_threads()
-            families = {each.family for each in ops}
-            contests = (
-                own.general_contests(families)
-                if calls is None
-                else own.workload_contests(calls, start + seconds)
-            )
+            start, seconds, stored = time.monotonic(), minutes * 60, own.model.size
+            bar = progress.add_task("drawing shapes", total=seconds)
+            if calls is None:
+                own.add_families({each.family for each in ops})
+            else:
+                own.add_workload(calls)
 
-            def show(contest: Contest) -> None:
+            def show(contest: "Contest") -> None:
                 progress.update(bar, description=str(contest), completed=time.monotonic() - start)
-                if not console.is_terminal and not contest.batches:
-                    console.print(f"[{time.monotonic() - start:4.0f} s] {contest}")
 
-            # Exporting comes out of the same budget.
-            own.run(
-                contests,
-                lambda: start + seconds - 1.5 - 0.08 * sum(bool(each.batches) for each in contests),
-                show,
-            )
-        tuned = [each for each in contests if each.tuned_seconds > 0]
-        cases = (contest.cases[0] for contest in tuned)
-        folder = _build(builder.wanted(builder.kernels_of(cases, Settings(cpu))), cpu)
-        _print_gains(tuned)
-        if len(tuned) < len(contests):
-            console.print(
-                f"{len(contests) - len(tuned)} had no turn; another run starts with those"
-            )
+            def deadline() -> float:
+                """Exporting comes out of the same budget."""
+                return start + seconds - 2 - 0.1 * sum(bool(each.batches) for each in own.contests)
+
+            own.run(deadline, show)
+        cases = (each.cases[0] for each in own.contests if each.batches)
+        folder = _build(wanted(_kernels_of(cases, Settings(cpu))), cpu)
+        _print_summary(own.contests, stored, own.model.size)
         console.print(f"records: {records.user_log(cpu)}\nlibraries: {folder}")
 
 
@@ -231,8 +250,8 @@ def build(
                 library = _export(pairs, own, folder)
                 console.print(f"built {library if output else own.cpu.name}")
             else:
-                kernels = [*kernels_for(routines_for(pairs, own)), *builder.kernels_of(cases, own)]
-                libraries = builder.wanted(kernels)
+                kernels = [*kernels_for(routines_for(pairs, own)), *_kernels_of(cases, own)]
+                libraries = wanted(kernels)
                 console.print(f"{len(libraries)} libraries are in {_build(libraries, own.cpu)}")
         if wheel:
             console.print(f"built {bundles.write_wheel(folder, [cpu.name for cpu in cpus], wheel)}")

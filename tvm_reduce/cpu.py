@@ -1,8 +1,9 @@
-"""Which instructions a CPU has."""
+"""Which instructions and caches a CPU has."""
 
 import itertools
 import platform
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 _V2 = {"sse4_2": "sse4.2", "popcnt": "popcnt"}
@@ -52,3 +53,13 @@ def host() -> Cpu:
         info = {key.strip(): value.strip() for key, _, value in pairs}
     name = f"{info['vendor_id']}-{info['cpu family']}-{info['model']}".lower()
     return Cpu(name, frozenset(info["flags"].split()) & frozenset(FEATURES))
+
+
+@cache
+def cache_bytes() -> dict[int, int]:
+    """By level, what one core of the host can use. `sysconf` gives the whole socket's instead."""
+    sizes = sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
+    return {
+        int(size.with_name("level").read_text()): int(size.read_text().rstrip("K\n")) << 10
+        for size in sizes
+    }

@@ -14,7 +14,7 @@ RANK = OUTER_AXES + 3
 last two axes."""
 TILE_CAPACITY = 1024
 """The most outputs in one tile. Their partial results live on the stack."""
-REVISION = 2
+REVISION = 3
 """Raise this when a schedule or the geometry changes. Older records and bundles turn stale."""
 POSITION = "position"
 """The name under which flat indices are given strides, as if they were an array."""
@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Kernels that share one set of decisions."""
+    """Kernels that share one set of decisions; with the pattern PLANNER, calls that do."""
 
     family: str
     pattern: str
@@ -42,7 +42,12 @@ class Task(NamedTuple):
         return "/".join(self)
 
 
+PLANNER = "planner"
 Decisions = Mapping[str, int]
+
+
+def planner_task(family: str) -> Task:
+    return Task(family, PLANNER, "any")
 
 
 def identifier(words: Iterable[str]) -> str:
@@ -64,8 +69,7 @@ class Kernel(NamedTuple):
 
     @property
     def task(self) -> Task:
-        family = {"finish": "moments", "apply": "map"}.get(self.stage.part, self.stage.op.family)
-        return Task(family, self.pattern, self.size)
+        return Task(self.stage.family, self.pattern, self.size)
 
     @property
     def name(self) -> str:

@@ -149,7 +149,7 @@ int __tvm_ffi_{name}(void* self, void* arguments, int count, void* result) {{
             "release": "free",
         }
         machine: dict[str, Any] = {
-            "limits": self._settings.limits._replace(cores=0)._asdict(),  # It counts them itself.
+            "cores": 0,  # It counts them itself.
             "copies": copies.reshape(-1, len(NAMES)).tolist(),
             **{field: self._address(symbol) for field, symbol in functions.items()},
         }

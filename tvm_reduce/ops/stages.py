@@ -28,6 +28,10 @@ class Stage(NamedTuple):
         return _trace(*self)
 
     @property
+    def family(self) -> str:
+        return {"finish": "moments", "apply": "map"}.get(self.part, self.op.family)
+
+    @property
     def results(self) -> list[Operand]:
         """Of a call: the program's, and then those of a rider."""
         ridden = Stage(self.op.rider[1], self.dtype).program.results if self.op.rider else ()

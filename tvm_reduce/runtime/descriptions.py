@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..dtypes import CODES, ITEMSIZE
 from ..expr.program import Role
-from ..kernel import Decisions, Kernel
+from ..kernel import Decisions, Kernel, planner_task
 from ..ops.stages import Stage, field_name
 from ..schedules.space import (
     LONGEST_SHORT_ROW,
@@ -172,8 +172,10 @@ class Description:
 
     @property
     def stage_fields(self) -> list[Fields]:
+        decided = self.settings.choice(planner_task(self.stage.family), self.call).decisions
         return [
-            self._links(number)
+            {"limits": self.settings.limits.moved_by(decided)}
+            | self._links(number)
             | self._arrays(node)
             | self._work(node.stage)
             | self._kernels(node.stage)

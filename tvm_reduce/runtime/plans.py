@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     kernel: Kernel | Copy
     decisions: Decisions
     elements: int  # in all turns of the loops around it
+    geometry: bytes
     threads: int  # the most that would pay, for it or for such a loop
 
 
@@ -58,7 +59,7 @@ def _launches(
         fixed = step["geometry"] if step["fixed"] and not description.settings.bundle else b""
         kernel = kernel_named(description, step["stage"], step["variant"], fixed)
         extents = np.frombuffer(step["geometry"], "int64", RANK)
-        yield Launch(*kernel, turns * int(extents.prod()), most)
+        yield Launch(*kernel, turns * int(extents.prod()), step["geometry"], most)
 
 
 def plan_of(site: Site, into_out: bool = False) -> Plan:

@@ -12,9 +12,8 @@ from . import folders
 
 FORMAT = 1
 SHIPPED = Path(__file__).parents[1] / "tuning_logs"
-FILE_NAME = "records.jsonl"
-THREADS = "threads"
-"""The task whose one decision is the work at which a second thread starts to pay."""
+FILE_NAME, TRIALS_NAME = "records.jsonl", "trials.jsonl"
+"""Shipped winners, which every process reads, and shipped trials, which only a tune does."""
 
 
 @dataclass(frozen=True)
@@ -28,19 +27,25 @@ class Record:
     decisions: Decisions
     seconds: float | None  # None if the candidate failed
     default_seconds: float | None = None
+    traits: dict[str, float] | None = None  # of a trial's op and CPU
+    timings: list[list[float]] | None = None  # for each shape: its sizes, then time over default
 
     def line(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}) + "\n"
+        fields = {"format": FORMAT, **asdict(self)}
+        known = {name: own for name, own in fields.items() if own or name not in _OPTIONAL}
+        return json.dumps(known) + "\n"
+
+
+_OPTIONAL = ("traits", "timings")
 
 
 def user_log(cpu: Cpu) -> Path:
     return folders.trusted("tuning") / f"{cpu.name}.jsonl"
 
 
-def shipped_log(cpu: Cpu) -> Path:
-    """This CPU's records, or else those of the generic target that it can run."""
-    own = SHIPPED / cpu.name / FILE_NAME
-    return own if own.exists() else SHIPPED / cpu.level / FILE_NAME
+def shipped_logs(cpu: Cpu) -> list[Path]:
+    """This CPU's records, and then those of the generic target that it can run."""
+    return [SHIPPED / name / FILE_NAME for name in dict.fromkeys((cpu.name, cpu.level))]
 
 
 def read(path: Path, kind: str) -> Iterator[Record]:
@@ -50,8 +55,10 @@ def read(path: Path, kind: str) -> Iterator[Record]:
         if marker in line:
             try:
                 fields = json.loads(line)
-                record = Record(**{name: fields[name] for name in Record.__dataclass_fields__})
-            except (ValueError, KeyError, TypeError):
+                record = Record(
+                    **{name: fields[name] for name in fields.keys() & Record.__dataclass_fields__}
+                )
+            except (ValueError, AttributeError, TypeError):
                 continue
             if (
                 fields.get("format") == FORMAT

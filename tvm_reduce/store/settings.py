@@ -8,34 +8,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..cpu import LEVELS, Cpu, host
-from ..kernel import Decisions, Kernel, Task
+from ..kernel import Decisions, Task, planner_task
 from ..ops.stages import Stage
 from ..schedules.space import PATTERN_NAMES, SIZES, defaults, fingerprint, permits
 from . import records
 from .bundle import Bundle, open_bundle, open_installed
-
-
-class Limits(NamedTuple):
-    """The planner's sizes. runtime/planner/structs.pxd says what each means."""
-
-    cores: int = os.cpu_count() or 1
-    thread_work: int = 400_000
-    cache_bytes: int = 32 << 20
-    second_pass_bytes: int = 512 << 10
-    part_bytes: int = 1 << 20
-    smallest_part_bytes: int = 8 << 10
-    most_striped_bytes: int = 7 << 20
-    piece_bytes: int = 128 << 10
-    shortest_run: int = 256
-    spare_bytes: int = 768 << 10
-    float64_blocks: int = 256
-    longest_span: int = 2**31 - 1
+from .limits import limits_for
 
 
 class Choice(NamedTuple):
     decisions: Decisions
     source: str  # "user", "shipped", "bundle" or "default"
     stale: bool  # whether a record that would have come first was passed over
+
+
+def is_current(record: records.Record, task: Task) -> bool:
+    return record.fingerprint == fingerprint(task, record.call) and permits(task, record.decisions)
 
 
 class Settings:
@@ -45,21 +33,20 @@ class Settings:
         self.cpu, self.bundle = cpu, bundle
         self.installed: Settings | None = installed and Settings(installed.cpu, installed)
         """Those of the kernels' wheel."""
-        logs = (
-            {"bundle": bundle.log}
-            if bundle
-            else {"user": records.user_log(cpu), "shipped": records.shipped_log(cpu)}
-        )
+        self.limits = limits_for(cpu)
         self.winners: dict[tuple[str, str], list[tuple[str, records.Record]]] = {}
-        for source, path in logs.items():
-            for record in reversed(list(records.read(path, "winner"))):
-                self.winners.setdefault((record.task, record.call), []).append((source, record))
-        measured = (
-            record.decisions.get("work")
-            for _, record in self.winners.get((records.THREADS, ""), ())
-        )
-        usable = (work for work in measured if isinstance(work, int) and 0 < work < 2**63)
-        self.limits = Limits(thread_work=next(usable, Limits().thread_work))
+        """By task and call, each with its source, starting with the one that counts most."""
+        if bundle:
+            logs = [("bundle", bundle.log)]
+        else:
+            shipped = [("shipped", path) for path in records.shipped_logs(cpu)]
+            logs = [("user", records.user_log(cpu)), *shipped]
+        for source, path in reversed(logs):
+            for record in records.read(path, "winner"):
+                self.add_winner(record, source)
+
+    def add_winner(self, record: records.Record, source: str = "user") -> None:
+        self.winners.setdefault((record.task, record.call), []).insert(0, (source, record))
 
     def tuned_calls(self, stage: Stage) -> list[str]:
         """Those that a workload's tune has records for."""
@@ -69,7 +56,8 @@ class Settings:
 
     def user_has_tuned(self, stage: Stage, call: str) -> bool:
         """Whether a record of the user's own decides for one of the stage's kernels."""
-        tasks = (Kernel(stage, pattern, size).task for pattern in PATTERN_NAMES for size in SIZES)
+        tasks = [Task(stage.family, pattern, size) for pattern in PATTERN_NAMES for size in SIZES]
+        tasks.append(planner_task(stage.family))
         recorded = (
             task for task in tasks if {(str(task), ""), (str(task), call)} & self.winners.keys()
         )
@@ -79,9 +67,7 @@ class Settings:
         stale = False
         for scope in dict.fromkeys((call, "")):
             for source, record in self.winners.get((str(task), scope), ()):
-                if record.fingerprint == fingerprint(task, scope) and permits(
-                    task, record.decisions
-                ):
+                if is_current(record, task):
                     return Choice(record.decisions, source, stale)
                 stale = True
         return Choice(defaults(task), "default", stale)

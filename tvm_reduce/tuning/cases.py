@@ -2,22 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..dtypes import ITEMSIZE, numpy_dtype
 from ..expr.program import Program, Role
-from ..kernel import Task
-from ..ops.declare import OPS, Form, Op
+from ..ops.declare import Form, Op
 from ..ops.stages import Stage
 from ..runtime.arrays import Array
 from ..runtime.dispatch import Site
-from ..runtime.plans import Plan, bind, phantom, plan_of
-from ..schedules.space import ANY_SIZE, FAMILIES, SIZES
-from ..store.settings import current
+from ..runtime.plans import Plan, bind, dense_strides, phantom, plan_of
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,31 @@ class Case:
             role = Role.ELEMENT if self.op.arguments[name].broadcasts else role
             layout = phantom(shapes[role], self.strides if role is Role.ELEMENT else None, dtype)
             made.append(_filled(layout, dtype, role, seed=len(made)) if with_data else layout)
-        return made
+        # An op that updates its inputs must not write to data that other cases share.
+        return [
+            each.copy() if name in self.op.updates and with_data else each
+            for name, each in zip(self.op.arrays, made)
+        ]
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """What the cost model knows of the shape, with neighbouring axes of a kind as one.
+
+        The innermost axis's size, whether it is reduced, the next one's size, the elements per
+        output, and all elements.
+        """
+        axes = bind(self.op, self.form, self.shape, self.axis, self.groups).axes
+        steps = self.strides or dense_strides(self.shape, range(len(self.shape)))
+        inward = sorted(
+            (abs(step), axis) for axis, step in enumerate(steps) if self.shape[axis] > 1
+        )
+        runs = [
+            (is_reduced, math.prod(self.shape[axis] for _, axis in run))
+            for is_reduced, run in itertools.groupby(inward, lambda pair: pair[1] in axes)
+        ]
+        (is_reduced, inner), (_, outer), *_ = [*runs, (False, 1), (False, 1)]
+        per_output = math.prod(size for is_reduced, size in runs if is_reduced)
+        return [inner, int(is_reduced), outer, per_output, math.prod(self.shape)]
 
     def site(self, arrays: Sequence[Array], out: Array | None = None) -> Site:
         x, *parameters = arrays
@@ -82,70 +104,22 @@ class Case:
         return plan_of(self.site(self.arrays(with_data=False)), into_out=self.out)
 
 
-def _filled(layout: Array, dtype: str, role: Role, seed: int) -> Array:
-    """Data that is positive, so that sums do not cancel, and near 1, so that products fit."""
-    low, high = np.lib.array_utils.byte_bounds(layout)
+_SHARED_SIZES = (1 << 16, 1 << 22, 20 << 20)
+"""Cases share their data, as making it would take longer than timing them."""
+
+
+@lru_cache(maxsize=12)
+def _noise(dtype: str, is_zero: bool, seed: int, size: int) -> Array:
+    """Positive, so that sums do not cancel, and near 1, so that products fit."""
     rng = np.random.default_rng(seed)
     noise = np.exp(rng.uniform(-1, 1, 50_001).repeat(2) * np.tile([1, -1], 50_001))
-    values: Any = noise if "float" in dtype else noise > 1 if role is Role.ELEMENT else noise * 0
-    space = np.resize(values.astype(numpy_dtype(dtype)), (high - low) // layout.itemsize)
+    values: Any = noise if "float" in dtype else noise * 0 if is_zero else noise > 1
+    return np.resize(values.astype(numpy_dtype(dtype)), size)
+
+
+def _filled(layout: Array, dtype: str, role: Role, seed: int) -> Array:
+    low, high = np.lib.array_utils.byte_bounds(layout)
+    needed = (high - low) // layout.itemsize
+    size = next((each for each in _SHARED_SIZES if each >= needed), needed)
+    space = _noise(dtype, role is not Role.ELEMENT, seed, size)
     return np.ndarray(layout.shape, layout.dtype, space, layout.ctypes.data - low, layout.strides)
-
-
-_ELEMENTS = {
-    "cache": (1_200_000, 200_000, 2_500_000),
-    "memory": (30_000_000, 24_000_000, 24_000_000),
-}
-_LENGTHS = {
-    "rows": (900, 330, 1536),
-    "long_rows": (30_000, 2500, 8192),
-    "columns": (240, 2048, 700),
-    "medium_rows": (100, 12, 200),
-    "short_rows": (3, 2, 6),
-    "narrow_columns": (16, 80, 32),
-}
-_RELATIVES = {
-    "fold": ("sum", "nanmean"),
-    "moments": ("batch_norm_stats", "nanvar"),
-    "search": ("argmin", "argmax"),
-    "exp": ("norm_p", "cross_entropy"),
-    "softmax": ("softmax", "log_softmax"),
-    "norm": ("rms_norm", "layer_norm"),
-    "map": ("batch_norm", "affine_channel"),
-}
-
-
-def general_tasks() -> Iterator[Task]:
-    """The most used first, which is where a short run starts."""
-    for size, pattern, family in itertools.product(SIZES, _LENGTHS, FAMILIES):
-        if size == "cache" or pattern not in ANY_SIZE:
-            yield Task(family, pattern, size)
-
-
-def _lengths(pattern: str) -> tuple[int, ...]:
-    """Two patterns end at a number of vectors, which is fewer elements if vectors are narrow."""
-    lengths = _LENGTHS[pattern]
-    if pattern in ("medium_rows", "narrow_columns") and current().cpu.vector_bytes < 32:
-        return (lengths[0] // 2, *lengths[1:])
-    return lengths
-
-
-def typical_cases(task: Task) -> list[Case]:
-    """The case on which `task` is tuned, then nearby ones that must not get slower."""
-    cases, down = [], task.pattern.endswith("columns")
-    ops = (FAMILIES[task.family], *_RELATIVES[task.family])
-    for name, elements, length in zip(ops, _ELEMENTS[task.size], _lengths(task.pattern)):
-        op = OPS[name]
-        program = Stage(op, "float32").program
-        shape: tuple[int, ...] = (elements // length, length)
-        if down and (len(program.sweeps) > 1 or (program.maps and program.passes)):
-            height = 21 if length > 1000 else 150
-            shape = (
-                max(1, elements // length // height),
-                height,
-                length,
-            )  # Short enough to be fused.
-        axis, form = (len(shape) - 1 - down, Form.ALONG) if program.passes else (int(down), op.form)
-        out = program.maps and task.size == "memory"
-        cases.append(Case(op, "float32", shape, axis, form, out=out))
-    return [*cases, replace(cases[0], dtype="bfloat16")] if task.size == "cache" else cases

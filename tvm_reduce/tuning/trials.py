@@ -1,7 +1,7 @@
 """Build, check and time candidates. This runs in a worker, which they may crash or hang."""
 
 import os
-import time
+import statistics
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,26 +13,30 @@ import numpy as np
 from ..cpu import Cpu
 from ..dtypes import HALVES
 from ..kernel import Decisions, Task
-from ..ops.moments import var
 from ..ops.stages import Stage
-from ..runtime import compiled, threads
+from ..runtime import compiled
 from ..runtime.arrays import Array
 from ..runtime.dispatch import run
 from ..runtime.loading import Loader
+from ..runtime.plans import Launch
 from ..schedules.space import defaults
 from ..store import folders
+from ..store.builders import Builders, wanted
+from ..store.names import library_name
+from ..store.records import Record
 from ..store.settings import Choice, Settings
 from .cases import Case
 
-BURST_SECONDS = 0.003
+BURST_SECONDS = 0.0008
+_builders = Builders()
 
 
 class _Trying(Settings):
-    """The logs' decisions, except for one task."""
+    """The logs' decisions for one call, except for one task. With no task, the defaults."""
 
-    def __init__(self, base: Settings, task: Task | None, decisions: Decisions) -> None:
+    def __init__(self, base: Settings, task: Task | None, call: str, decisions: Decisions) -> None:
         vars(self).update(vars(base))
-        self.task, self.decisions = task, decisions
+        self.task, self.call, self.decisions = task, call, decisions
 
     def tuned_calls(self, stage: Stage) -> list[str]:
         return []
@@ -40,7 +44,7 @@ class _Trying(Settings):
     def choice(self, task: Task, call: str = "") -> Choice:
         if self.task in (task, None):
             return Choice(self.decisions or defaults(task), "trial", False)
-        return super().choice(task)
+        return super().choice(task, self.call)
 
 
 @lru_cache(maxsize=1)
@@ -50,8 +54,11 @@ def _base(cpu: Cpu, scratch: str) -> Settings:
     return base
 
 
-def _bound(case: Case, arrays: Sequence[Array], own: Settings) -> Callable[[], Any]:
-    library = compiled.Library(Loader(own))
+def adopt(cpu: Cpu, scratch: str, winner: Record) -> None:
+    _base(cpu, scratch).add_winner(winner)
+
+
+def _bound(case: Case, arrays: Sequence[Array], library: compiled.Library) -> Callable[[], Any]:
     site = case.site(arrays, _destination(case) if case.out else None)
 
     def call() -> Any:
@@ -61,14 +68,9 @@ def _bound(case: Case, arrays: Sequence[Array], own: Settings) -> Callable[[], A
     return call
 
 
-@lru_cache(maxsize=4)
-def _inputs(case: Case) -> list[Array]:
-    return case.arrays()
-
-
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=2)
 def _destination(case: Case) -> Array:
-    return _results(lambda: run(*case.site(_inputs(case))))[0]
+    return _results(lambda: run(*case.site(case.arrays())))[0]
 
 
 def _results(call: Callable[[], Any]) -> list[Array]:
@@ -76,21 +78,24 @@ def _results(call: Callable[[], Any]) -> list[Array]:
     return [np.asarray(each) for each in (results if type(results) is tuple else [results])]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=2)
 def _expected(case: Case, base: Settings) -> list[Array]:
     """The default schedule's results in float64."""
     wide = [
-        each.astype("float64") if "float" in each.dtype.name else each for each in _inputs(case)
+        each.astype("float64") if "float" in each.dtype.name else each for each in case.arrays()
     ]
-    return _results(_bound(replace(case, out=False), wide, _Trying(base, None, {})))
+    library = compiled.Library(Loader(_Trying(base, None, "", {})))
+    return _results(_bound(replace(case, out=False), wide, library))
 
 
 def _check(case: Case, call: Callable[[], Any], base: Settings) -> None:
     if case.out:
         _destination(case).fill(-1)
     tolerance = 2**-7 if case.dtype in HALVES else 1e-5 if case.dtype == "float32" else 2e-13
-    floor = case.program.maps  # Normalised results may be near zero.
     for result, expected in zip(_results(call), _expected(case, base)):
+        # Normalised results and gradients may be near zero.
+        floor = 1 if case.op.serves else max(1, -expected.min(), expected.max())
+        floor *= case.program.maps
         flags: Any = ("external_loop", "buffered", "zerosize_ok")
         for found, exact in np.nditer(
             [result, expected], flags, op_dtypes=["d", "d"], casting="unsafe"
@@ -101,50 +106,58 @@ def _check(case: Case, call: Callable[[], Any], base: Settings) -> None:
 
 
 def _burst(call: Callable[[], Any]) -> float:
-    """The median seconds of a call, over a few milliseconds."""
-    batch = max(1, int(1e-4 / timeit.timeit(call, number=1)))
-    times: list[float] = []
-    end = time.perf_counter() + BURST_SECONDS
-    while len(times) < 2 or time.perf_counter() < end:
-        times.append(timeit.timeit(call, number=batch) / batch)
-    return float(np.median(times))
+    """The median seconds of a call, once the caches and threads are as it leaves them."""
+    first = timeit.timeit(call, number=1)
+    if first > BURST_SECONDS:
+        return timeit.timeit(call, number=1) if first < 4 * BURST_SECONDS else first
+    batch = max(1, int(BURST_SECONDS / 5 / first))
+    return (
+        statistics.median(timeit.repeat(call, number=batch, repeat=5 if batch > 1 else 3)) / batch
+    )
+
+
+def _launches(case: Case, library: compiled.Library) -> tuple[Launch, ...]:
+    compiled.use(library)
+    return case.plan().launches
+
+
+def _identity(launches: Sequence[Launch]) -> tuple[Any, ...]:
+    return tuple((library_name(*each[:2]), *each[2:]) for each in launches)
 
 
 def race(
     cpu: Cpu,
     scratch: str,
     task: Task,
-    case: Case,
+    call: str,
+    cases: Sequence[Case],
     entrants: Sequence[Decisions],
     rounds: int,
-    check: bool,
-) -> list[list[float]]:
-    """Each entrant's seconds in alternating rounds. With `check`, the last must be right."""
+    checked: Sequence[int],
+) -> Array:
+    """Seconds by case, entrant and round, timed in turns. The `checked` entrants must be right.
+
+    Entrants that run a case alike share its timings, which saves time and adds no noise.
+    """
     base = _base(cpu, scratch)
-    calls = [_bound(case, _inputs(case), _Trying(base, task, decisions)) for decisions in entrants]
-    if check:
-        _check(case, calls[-1], base)
-    for call in calls:
-        call()
-    times = [[_burst(call) for call in calls] for _ in range(rounds)]
-    return [list(own) for own in zip(*times)]
-
-
-def thread_work(cpu: Cpu, scratch: str) -> int | None:
-    """The work from which two threads beat one by a tenth; None if they never do."""
-    own = _Trying(_base(cpu, scratch), None, {})
-    paying, before = None, threads.get_num_threads()
-    for rows in np.geomspace(4096, 16, 17).astype(int).tolist() if before > 1 else ():
-        case, calls = Case(var, "float32", (rows, 512), 1), []
-        for work in (2**62, 1):
-            own = _Trying(own, None, {})
-            own.limits = own.limits._replace(thread_work=work)
-            calls.append(_bound(case, _inputs(case), own))
-        threads.set_num_threads(2)
-        alone, together = np.median([[_burst(call) for call in calls] for _ in range(15)], axis=0)
-        threads.set_num_threads(before)
-        if together < 0.9 * alone:
-            paying = int(rows * 512 * case.program.cost)
-        elif paying:
-            break
-    return paying
+    libraries = [compiled.Library(Loader(_Trying(base, task, call, each))) for each in entrants]
+    plans = [[_launches(case, library) for library in libraries] for case in cases]
+    _builders.build(wanted(each[:2] for own in plans for plan in own for each in plan), cpu)
+    seconds, seen = [], set()
+    for case, own in zip(cases, plans):
+        arrays, identities = case.arrays(), [_identity(plan) for plan in own]
+        calls = {key: _bound(case, arrays, library) for key, library in zip(identities, libraries)}
+        for key in (identities[entrant] for entrant in checked):
+            # Each kernel once, unless this is the last look at a single candidate.
+            kernels = tuple(name for name, *_ in key)
+            if key != identities[0] and (len(checked) == 1 or kernels not in seen):
+                _check(case, calls[key], base)
+                seen.add(kernels)
+        for each in calls.values():
+            each()
+        turns = [
+            {key: _burst(each) for key, each in calls.items()}
+            for _ in range(rounds if len(calls) > 1 else 1)
+        ]
+        seconds.append([np.resize([turn[key] for turn in turns], rounds) for key in identities])
+    return np.array(seconds)

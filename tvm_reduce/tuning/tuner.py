@@ -9,104 +9,105 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..cpu import Cpu
-from ..kernel import Decisions, Task
+from ..kernel import PLANNER, Decisions, Task, planner_task
+from ..runtime.arrays import Array
 from ..store import folders, records, settings
 from ..store.libraries import require_compiler
 from ..store.records import Record
 from ..store.settings import Settings
 from ..store.worker import Worker
-from .cases import Case, general_tasks, typical_cases
+from .cases import Case
 from .contest import Contest
+from .model import Model, stored_trials
+from .typical import general_tasks, typical_cases
 
-HANG_SECONDS = 20
+HANG_SECONDS = 30
 
 
 class Tuner:
     def __init__(self, cpu: Cpu, scratch: str, report: Callable[[str], None]) -> None:
         self.settings, self.scratch, self.report = Settings(cpu), scratch, report
-        self.worker = Worker()
+        self.worker, self.model = Worker(), Model(stored_trials(cpu))
+        self.contests: list[Contest] = []
+        self._earlier: dict[str, list[Record]] = {}
+        for trial in records.read(records.user_log(cpu), "trial"):
+            self._earlier.setdefault(trial.task, []).append(trial)
         settings.use(self.settings)
 
     def _call(self, function: str, *arguments: Any, timeout: float = HANG_SECONDS) -> Any:
-        return self.worker.call(
-            f"tuning.trials:{function}",
-            self.settings.cpu,
-            self.scratch,
-            *arguments,
-            timeout=timeout,
-        )
+        known = (self.settings.cpu, self.scratch)
+        return self.worker.call(f"tuning.trials:{function}", *known, *arguments, timeout=timeout)
 
     def race(
-        self, task: Task, case: Case, entrants: Sequence[Decisions], rounds: int, check: bool
-    ) -> list[list[float]] | None:
+        self,
+        task: Task,
+        call: str,
+        cases: Sequence[Case],
+        entrants: Sequence[Decisions],
+        rounds: int,
+        checked: Sequence[int],
+    ) -> Array | None:
+        timeout = HANG_SECONDS * (1 + sum(0.1 + case.tuning_bytes / 1e9 for case in cases))
         try:
-            timeout = HANG_SECONDS * (1 + case.tuning_bytes / 1e9)
-            return self._call("race", task, case, entrants, rounds, check, timeout=timeout)
+            return self._call("race", task, call, cases, entrants, rounds, checked, timeout=timeout)
         except (RuntimeError, ValueError) as error:
             self.report(f"dropped a candidate for {task}: {error}")
             return None
 
-    def measure_threads(self) -> None:
-        """Once per log: a new threshold changes where work is cut, and so every timing."""
-        if any(
-            source == "user" for source, _ in self.settings.winners.get((records.THREADS, ""), ())
-        ):
-            return
-        if work := self._call("thread_work", timeout=120):
-            records.append(
-                self.settings.cpu, [Record("winner", records.THREADS, "", "", {"work": work}, None)]
-            )
-            self.settings = Settings(self.settings.cpu)
-            settings.use(self.settings)
-            self.worker.stop()
+    def contest(self, task: Task, cases: list[Case], guards: list[Case], call: str = "") -> Contest:
+        contest = Contest(task, cases, guards, self.settings, self.race, self.model, call)
+        contest.resume(self._earlier.get(str(task), ()))
+        return contest
 
-    def general_contests(self, families: set[str]) -> list[Contest]:
-        tasks = (task for task in general_tasks() if task.family in families)
-        return [Contest(task, typical_cases(task), self.settings, self.race) for task in tasks]
+    def add_families(self, families: set[str]) -> None:
+        for task in general_tasks():
+            if task.family in families and (cases := typical_cases(task))[0]:
+                self.contests.append(contest := self.contest(task, *cases))
+                # The planner's limits bear on every pattern, and little is won out of cache.
+                contest.weight = {"any": 3, "cache": 1, "memory": 0.5}[task.size]
 
-    def workload_contests(
-        self, workload: Sequence[tuple[Case, int]], deadline: float
-    ) -> list[Contest]:
-        """One for the main kernel of each call, weighted by the time spent there."""
-        contests: dict[str, Contest] = {}
-        counts: dict[str, int] = {}
+    def _add_kernel_of(self, planner: Contest) -> None:
+        """A contest for the kernel that does most of the call's work, as it is planned now."""
+        main = planner.cases[0].plan().main
+        assert main
+        own = [each for each in self.contests if each.call == planner.call and each is not planner]
+        for each in own:
+            each.exhausted = each.task != main.task
+        if all(each.exhausted for each in own):
+            self.contests.append(self.contest(main.task, planner.cases, [], planner.call))
+            self.contests[-1].weight = planner.weight
+
+    def add_workload(self, workload: Sequence[tuple[Case, int]]) -> None:
+        """Two contests for each call, weighted by the data that it moves."""
+        planners: dict[str, Contest] = {}
         for case, count in workload:
             plan = case.plan()
-            main, call = plan.main, plan.name
-            if not main:
+            if not plan.main:
                 self.report(f"skipped {case}: it is empty")
                 continue
-            contests.setdefault(call, Contest(main.task, [case], self.settings, self.race, call))
-            counts[call] = counts.get(call, 0) + count
-        # Timing takes a while too, so start with the calls that move the most data.
-        ordered = sorted(
-            contests.values(), key=lambda each: -counts[each.call] * (each.cases[0].span + 20_000)
-        )
-        halfway = (time.monotonic() + deadline) / 2
-        for contest in ordered:
-            if contest is ordered[0] or time.monotonic() < halfway:
-                contest.measure_incumbent()
-                contest.weight = counts[contest.call] * contest.tuned_seconds
-        return sorted(
-            (each for each in ordered if each.tuned_seconds > 0), key=lambda each: -each.weight
-        )
+            if plan.name not in planners:
+                planners[plan.name] = self.contest(
+                    planner_task(plan.stage.family), [case], [], plan.name
+                )
+                planners[plan.name].weight = 0
+            planners[plan.name].weight += count * (case.sizes[-1] + 20_000) * case.program.cost
+        for planner in sorted(planners.values(), key=lambda each: -each.weight):
+            self.contests.append(planner)
+            self._add_kernel_of(planner)
 
-    def run(
-        self,
-        contests: Sequence[Contest],
-        deadline: Callable[[], float],
-        show: Callable[[Contest], None],
-    ) -> None:
-        trials = list(records.read(records.user_log(self.settings.cpu), "trial"))
-        for contest in contests:
-            contest.resume(trials)
+    def run(self, deadline: Callable[[], float], show: Callable[[Contest], None]) -> None:
         while time.monotonic() < deadline() and (
-            waiting := [each for each in contests if not each.exhausted]
+            waiting := [each for each in self.contests if not each.exhausted]
         ):
             # Among those that have had no turn yet, a short run starts where earlier runs stopped.
             contest = max(waiting, key=lambda each: (each.promise, -len(each.trials)))
             show(contest)
-            contest.run_batch(deadline())
+            if winner := contest.run_batch(deadline()):
+                self.settings.add_winner(winner)
+                settings.use(self.settings)
+                self._call("adopt", winner)
+                if contest.call and contest.task.pattern == PLANNER:
+                    self._add_kernel_of(contest)
 
 
 @contextmanager

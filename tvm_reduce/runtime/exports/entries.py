@@ -26,8 +26,8 @@ if not cython.compiled:
 @cfunc
 @nogil
 def run_tables(plan: pointer[Plan], tables: pointer[Tables]) -> bint:
-    if not plan.machine.limits.cores:  # Threads that race here all write the same number.
-        plan.machine.limits.cores = sysconf(_SC_NPROCESSORS_ONLN)
+    if not plan.machine.cores:  # Threads that race here all write the same number.
+        plan.machine.cores = sysconf(_SC_NPROCESSORS_ONLN)
     if not (bind_call(plan, address(tables.signature)) and plan_call(plan, tables.stages)):
         return False
     if plan.lacks_kernels:

@@ -76,7 +76,7 @@ class Library:
 
     def __init__(self, loader: Any) -> None:
         self.loader, self.routines, self.others = loader, {}, {}
-        self.machine.limits = loader.settings.limits._asdict()
+        self.machine.cores = loader.settings.limits.cores
         self.machine.allocate = cast(cython.size_t, PyMem_RawMalloc)  # So that tracemalloc sees it.
         self.machine.release = cast(cython.size_t, PyMem_RawFree)
 

@@ -168,7 +168,7 @@ def set_budget(plan: pointer[Plan], size: int64_t) -> cython.void:
 def plan_work(plan: pointer[Plan], stages: pointer[Stage]) -> cython.void:
     signature, size = plan.signature, plan.elements
     frame = declare(Frame)
-    plan.limits = address(plan.machine.limits)
+    plan.limits = address(stages.limits)
     plan.most_slots = plan.used.slots = plan.box.count + 1
     set_budget(plan, size)
     if not size:

@@ -45,12 +45,13 @@ def ends_in_one_run(frame: pointer[Frame]) -> bint:
 
 @cfunc
 @nogil
-def has_short_planes(frame: pointer[Frame]) -> bint:
+def has_short_planes(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
     """Whether a short inner reduced axis is better treated as more columns."""
     if is_columns(frame) or frame.stage.indexed or not ends_in_one_run(frame):
         return False
     above, inner, lanes = frame.box.axes[frame.box.rank - 3], frame.length.size, frame.stage.lanes
-    is_short: bint = inner < 2 * lanes or inner < min(16 * lanes, above.size // 4)
+    vectors = plan.limits.plane_vectors
+    is_short: bint = 8 * inner < vectors * lanes or inner < min(vectors * lanes, above.size // 4)
     return above.reduced and above.size >= 32 and is_short
 
 
@@ -85,7 +86,8 @@ def fold_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     stage, columns, lanes = frame.stage, frame.kept.size, frame.stage.lanes
     if not is_columns(frame) or stage.indexed or stage.parameters != stage.broadcasts:
         return 1
-    if frame.length.size * columns < plan.limits.smallest_part_bytes:
+    folded = plan.limits.folded_columns
+    if not folded or frame.length.size * columns < plan.limits.smallest_part_bytes:
         return 1
     wasteful: bint = 5 * columns < 4 * round_up(columns, lanes)
     if not stage.sweeps:
@@ -93,7 +95,7 @@ def fold_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     if not wasteful or not continues(frame.length, frame.kept, stage.elements | stage.broadcasts):
         return 1
     fold = lanes // gcd(lanes, columns)
-    while fold * columns <= (128 if stage.sweeps else 512):
+    while fold * columns <= (folded if stage.sweeps else 4 * folded):
         fold *= 2
     fold = max(1, min(fold, TILE_CAPACITY // columns, most_repeats(plan, frame)))
     return fold if frame.length.size >= 8 * fold else 1
@@ -117,7 +119,7 @@ def wants_whole_rows(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
     if per_output(frame) < (512 if frame.stage.maps else 256):
         return False
     touched = frame.size * frame.itemsize * count_bits(frame.stage.elements)
-    return strips_of(frame) < plan.limits.cores or touched > plan.limits.most_striped_bytes
+    return strips_of(frame) < plan.machine.cores or touched > plan.limits.most_striped_bytes
 
 
 @cfunc
@@ -138,14 +140,14 @@ def parts_for_speed(plan: pointer[Plan], frame: pointer[Frame], anyway: bint) ->
     if not (parallel or overflows or anyway):
         return 1
     units = frame.repeats * ceil_div(frame.kept.size, together)
-    starved: bint = units < 4 * limits.cores and units % limits.cores != 0
+    starved: bint = units < 4 * plan.machine.cores and units % plan.machine.cores != 0
     if not (overflows or anyway or starved or (is_columns(frame) and not stage.sweeps)):
         return 1
     parts = ceil_div(
         unit_bytes, limits.second_pass_bytes // 4 if stage.sweeps > 1 else limits.part_bytes
     )
     if parallel:
-        parts = round_up(max(parts, ceil_div(2 * limits.cores, units)), limits.cores)
+        parts = round_up(max(parts, ceil_div(2 * plan.machine.cores, units)), plan.machine.cores)
     return min(parts, unit_bytes // limits.smallest_part_bytes)
 
 
@@ -207,7 +209,7 @@ def most_slots(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
 def choose_cut(plan: pointer[Plan], frame: pointer[Frame], for_speed: bint) -> Cut:
     """What a right result needs and, with `for_speed`, what a quick one does."""
     stage, longest = frame.stage, longest_exact(plan, frame)
-    if for_speed and stage.sweeps and has_short_planes(frame):  # noqa: SIM102
+    if for_speed and stage.sweeps and has_short_planes(plan, frame):  # noqa: SIM102
         if most_slots(plan, frame) >= (2 + 2 * stage.maps) * frame.length.size:
             return lifting(bit(frame.length_at))
     inexact: bint = per_output(frame) > longest
@@ -254,7 +256,7 @@ def cut_into_pieces(
 ) -> Cut:
     """A loop along one of `axes`, towards that many pieces in all. It needs no merge if it can."""
     kept = axes & kept_axes(box) if stage.sweeps else axes
-    reduced, outputs, cores = axes & ~kept, extent(box, kept), plan.limits.cores
+    reduced, outputs, cores = axes & ~kept, extent(box, kept), plan.machine.cores
     wanted = max(outputs // pieces, fewest_outputs(plan, box, kept) if reduced else 1)
     if outputs > wanted:
         at, parts = outermost(kept), ceil_div(outputs, wanted)
@@ -285,14 +287,16 @@ def cut_for_rider(plan: pointer[Plan], stage: pointer[Stage], box: Box, across: 
     is_shared: bint = threads_for(plan, size_of(box) * stage.cost) > 1
     if pieces == 1 or box.axes[0].reduced or 2 * smallest > limits.second_pass_bytes:
         return lifting(0)
-    size, parts = box.axes[0].size, round_up(pieces, limits.cores) if is_shared else pieces
+    size, parts = box.axes[0].size, round_up(pieces, plan.machine.cores) if is_shared else pieces
     if across.axes[0].reduced:  # Rounding down the length can double the number of parts.
         affordable = room(plan) // (2 * rider.state_bytes * extent(across, kept_axes(across)))
         if affordable < 2:
             return lifting(0)
         if parts > affordable:  # Each part is then cut again.
             parts = (
-                affordable - affordable % limits.cores if affordable > limits.cores else affordable
+                affordable - affordable % plan.machine.cores
+                if affordable > plan.machine.cores
+                else affordable
             )
     length = max(1, size // parts)
-    return Cut(0, 0, length, 1, True, size // length >= limits.cores)
+    return Cut(0, 0, length, 1, True, size // length >= plan.machine.cores)

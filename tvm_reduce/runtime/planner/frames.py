@@ -4,10 +4,8 @@ import cython
 from cython import bint, cast, cfunc, nogil, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
-    CHAIN,
     COLUMNS,
     LONG_ROWS,
-    LONGEST_SHORT_ROW,
     MEDIUM_ROWS,
     MOST_ROWS,
     NARROW_COLUMNS,
@@ -16,6 +14,7 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     Axis,
     Box,
     Frame,
+    Limits,
     Plan,
     Stage,
 )
@@ -85,9 +84,9 @@ def place_axes(frame: pointer[Frame]) -> cython.void:
 
 @cfunc
 @nogil
-def suits_short_rows(frame: pointer[Frame], along_rows: bint) -> bint:
+def suits_short_rows(limits: pointer[Limits], frame: pointer[Frame], along_rows: bint) -> bint:
     stage, length = frame.stage, frame.length.size
-    if length > LONGEST_SHORT_ROW or frame.kept.size < 2 * stage.lanes or frame.planes_at >= 0:
+    if length > limits.short_row or frame.kept.size < 2 * stage.lanes or frame.planes_at >= 0:
         return False
     is_dense: bint = any_steps(frame.kept, stage.parameters)
     if not has(stage.short_lengths, length) or (is_dense and stage.parameters != stage.broadcasts):
@@ -100,25 +99,24 @@ def suits_short_rows(frame: pointer[Frame], along_rows: bint) -> bint:
 
 @cfunc
 @nogil
-def pattern_for(frame: pointer[Frame]) -> cython.int:
+def pattern_for(limits: pointer[Limits], frame: pointer[Frame]) -> cython.int:
     stage, outputs, length = frame.stage, frame.kept.size, frame.length.size
     along_rows: bint = frame.length_at == frame.box.rank - 1
-    if suits_short_rows(frame, along_rows):
+    if suits_short_rows(limits, frame, along_rows):
         return SHORT_ROWS
     if not along_rows:
-        wide: bint = outputs >= 8 * stage.lanes or 4 * outputs >= 3 * round_up(
-            outputs, 4 * stage.lanes
-        )
+        vectors = limits.wide_vectors
+        fills_steps: bint = 4 * outputs >= 3 * round_up(outputs, 4 * stage.lanes)
+        wide: bint = outputs >= vectors * stage.lanes or (fills_steps and vectors <= 8)
         suited = COLUMNS if wide else NARROW_COLUMNS
         return suited if has(stage.patterns, suited) else COLUMNS + NARROW_COLUMNS - suited
     in_flight = stage.decisions[2 * MEDIUM_ROWS].rows
-    is_medium: bint = frame.planes_at < 0 and 2 * length <= CHAIN * stage.lanes
+    is_medium: bint = frame.planes_at < 0 and length <= limits.medium_vectors * stage.lanes
     is_medium = is_medium and 2 * outputs > in_flight
     if is_medium and has(stage.patterns, MEDIUM_ROWS):
         return MEDIUM_ROWS
-    long_row = 2048  # From this length on, one row alone keeps the vector units busy.
     are_many: bint = 2 * outputs >= MOST_ROWS and has(stage.patterns, ROWS)
-    return ROWS if are_many and length < long_row else LONG_ROWS
+    return ROWS if are_many and length < limits.long_row else LONG_ROWS
 
 
 @cfunc
@@ -127,7 +125,7 @@ def fit(plan: pointer[Plan], stage: pointer[Stage], box: Box, frame: pointer[Fra
     """`box` must be simplified."""
     frame.stage, frame.box, frame.itemsize = stage, box, itemsize_of(stage.dtypes[stage.lead])
     place_axes(frame)
-    frame.pattern = pattern_for(frame)
+    frame.pattern = pattern_for(plan.limits, frame)
     lanes = frame.kept if frame.pattern == SHORT_ROWS or not box.rank else box.axes[box.rank - 1]
     frame.spread = stage.parameters and not any_steps(lanes, stage.parameters)
     frame.out_of_cache = plan.out_of_cache and has(stage.sized_patterns, frame.pattern)

@@ -247,7 +247,7 @@ def plan_as_wider_columns(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
             return False
         box = repeated(plan, stage, box, stage.parameters, inner)
     else:
-        if not (stage.outputs and has_short_planes(frame)):
+        if not (stage.outputs and has_short_planes(plan, frame)):
             return False
         if most_repeats(plan, frame) < frame.length.size:
             return False

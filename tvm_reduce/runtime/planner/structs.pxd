@@ -119,6 +119,25 @@ cdef struct Link:
     int distance
     uint8_t picks[MOST_ARRAYS]
 
+cdef struct Limits:
+    int64_t thread_work  # at which a second thread starts to pay
+    int64_t cache_bytes  # calls that touch more get the decisions for size "memory"
+    int64_t second_pass_bytes  # data that is read twice should still be in the second-level cache
+    int64_t part_bytes  # small enough that a conditional pass finds the part in cache
+    int64_t smallest_part_bytes
+    int64_t most_striped_bytes
+    int64_t piece_bytes  # of copies at one time
+    int64_t shortest_run  # elements of a piece that lie together
+    int64_t spare_bytes  # scratch space for any call, on top of a share of its input
+    int64_t float64_blocks  # float64 has no wider type, so only this many are added in a row
+    int64_t longest_span  # of flat indices in one kernel, which counts in int32
+    int64_t short_row  # the longest that is transposed
+    int64_t medium_vectors  # in the longest row that is folded as one block
+    int64_t long_row  # from this length on, one row alone keeps the vector units busy
+    int64_t wide_vectors  # of columns, from which on several are in flight
+    int64_t plane_vectors  # in the longest plane that is treated as more columns
+    int64_t folded_columns  # narrow rows are taken side by side until they have so many
+
 cdef struct Stage:
     int number  # in the routine
     int inputs, results
@@ -141,6 +160,7 @@ cdef struct Stage:
     Link partial, finish, apply
     Link feeder  # computes the lead array, which the call does not have
     Link alone, rider  # run in its place, one after the other on each piece
+    Limits limits  # for calls that start with this stage
     Decisions decisions[2 * PATTERNS]
     size_t kernels[VARIANTS]
 
@@ -162,22 +182,8 @@ cdef struct Signature:
     Link first  # the stage that the call starts with
     Link guard  # a stage that looks for invalid class indices before that
 
-cdef struct Limits:
-    int64_t cores
-    int64_t thread_work  # at which a second thread starts to pay
-    int64_t cache_bytes  # calls that touch more get the decisions for size "memory"
-    int64_t second_pass_bytes  # data that is read twice should still be in the second-level cache
-    int64_t part_bytes  # small enough that a conditional pass finds the part in cache
-    int64_t smallest_part_bytes
-    int64_t most_striped_bytes
-    int64_t piece_bytes  # of copies at one time
-    int64_t shortest_run  # elements of a piece that lie together
-    int64_t spare_bytes  # scratch space for any call, on top of a share of its input
-    int64_t float64_blocks  # float64 has no wider type, so only this many are added in a row
-    int64_t longest_span  # of flat indices in one kernel, which counts in int32
-
 cdef struct Machine:
-    Limits limits
+    int64_t cores
     size_t copies[2 * DTYPES][DTYPES]  # kernels, from a dtype in either byte order
     size_t want_threads, launch  # the launcher's functions
     size_t allocate, release  # for scratch space

@@ -30,7 +30,7 @@ def group_of(frame: pointer[Frame]) -> int64_t:
 @nogil
 def tile_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     """Outputs per tile."""
-    outputs, group, cores = frame.kept.size, group_of(frame), plan.limits.cores
+    outputs, group, cores = frame.kept.size, group_of(frame), plan.machine.cores
     if frame.is_tiny and outputs <= frame.stage.capacity:
         return frame.stage.capacity
     capacity = outputs if frame.pattern == SHORT_ROWS else frame.stage.capacity
