@@ -1,21 +1,30 @@
-"""Write the records in use for this CPU, or for TVM_REDUCE_TARGET, to tuning_logs/."""
+"""Write this CPU's records, or those of TVM_REDUCE_TARGET, to tuning_logs/.
+
+Run it after a tune, which has raced this CPU's stale winners. Other CPUs' folders stay as they are.
+"""
 
 from tvm_reduce.store import records
-from tvm_reduce.store.settings import Settings, target_cpu
-from tvm_reduce.tuning.cases import general_tasks
+from tvm_reduce.store.settings import is_current, target_cpu
+from tvm_reduce.tuning.typical import general_tasks
+
+MOST_TRIALS = 2500
+"""Every tune trains on all that are shipped, so the oldest make way."""
 
 
 def main() -> None:
-    own = Settings(target_cpu())
-    chosen = [record for _, record in own.winners.get((records.THREADS, ""), [])[:1]]
-    for task in general_tasks():
-        decisions = own.choice(task).decisions
-        ranked = (record for _, record in own.winners.get((str(task), ""), ()))
-        chosen += [record for record in ranked if record.decisions is decisions]
-    path = records.SHIPPED / own.cpu.name / records.FILE_NAME
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(record.line() for record in chosen))
-    print(f"{len(chosen)} records in {path.resolve()}")
+    cpu = target_cpu()
+    folder, own = records.SHIPPED / cpu.name, records.user_log(cpu)
+    folder.mkdir(exist_ok=True)
+    winners, trials = folder / records.FILE_NAME, folder / records.TRIALS_NAME
+    ranked = [*records.read(winners, "winner"), *records.read(own, "winner")]
+    tasks = {str(task): task for task in general_tasks()}
+    general = (each for each in ranked if each.task in tasks and not each.call)
+    last = {each.task: each.line() for each in general if is_current(each, tasks[each.task])}
+    winners.write_text("".join(last.values()))
+    measured = [*records.read(trials, "trial"), *records.read(own, "trial")]
+    lines = list(dict.fromkeys(each.line() for each in measured if each.timings))[-MOST_TRIALS:]
+    trials.write_text("".join(lines))
+    print(f"{len(last)} winners and {len(lines)} trials in {folder.resolve()}")
 
 
 if __name__ == "__main__":

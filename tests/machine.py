@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import random
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -10,7 +11,9 @@ from pathlib import Path
 
 from numpy._core._multiarray_umath import _ARRAY_API
 
+from tvm_reduce.kernel import PLANNER
 from tvm_reduce.runtime import compiled
+from tvm_reduce.schedules.space import defaults, space
 from tvm_reduce.store import settings
 from tvm_reduce.torch import tensors
 
@@ -60,12 +63,26 @@ def shrunk(limits, cores, shrink):
     return own._replace(cores=cores, longest_span=max(1000, limits.longest_span // shrink**3))
 
 
+def _drawn(task, seed):
+    """An even seed leaves the kernels alone, since each new one takes time to build."""
+    rng = random.Random(f"{task} {seed}")
+    drawn = {name: rng.choice(candidates) for name, candidates in space(task).items()}
+    return settings.Choice(
+        drawn if seed % 2 or task.pattern == PLANNER else defaults(task), "user", False
+    )
+
+
 @contextmanager
-def planning_for(cores, shrink=1):
-    """Plan for `cores` cores, with size limits divided by `shrink`, which is at most 1024."""
+def planning_for(cores, shrink=1, tuned_by=None):
+    """Plan for `cores` cores, with size limits divided by `shrink`, which is at most 1024.
+
+    With the seed `tuned_by`, every decision is drawn, as any may win a tune.
+    """
     real = settings.current()
     pretended = copy.copy(real)
     pretended.limits = shrunk(real.limits, cores, shrink)
+    if tuned_by is not None:
+        pretended.choice = lambda task, call="": _drawn(task, tuned_by)
     settings.use(pretended)
     try:
         yield
@@ -74,13 +91,13 @@ def planning_for(cores, shrink=1):
 
 
 @contextmanager
-def pretending(cores, shrink):
+def pretending(cores, shrink, tuned_by=None):
     """`planning_for`, with results that start filled with the marker, so an unwritten one shows."""
     swap_allocator, marking = _numpy_allocators()
     usual = swap_allocator(marking)
     _allocate_tensors(allocate=_marked_tensor, allocate_large=_marked_tensor)
     try:
-        with planning_for(cores, shrink):
+        with planning_for(cores, shrink, tuned_by):
             yield
     finally:
         swap_allocator(usual)

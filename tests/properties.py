@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 from arguments import Arguments
-from cases import draw
+from cases import QUICK_SEEDS, draw
 from expectation import Expectation
 from gradients import Gradients
 from machine import pretending
@@ -68,12 +68,19 @@ def _bits(results):
 
 
 @np.errstate(over="ignore")  # A narrower `out` may overflow, as the exact result then does.
+def _tuned_by(seed):
+    """A third of the seeds draw the planner's decisions. Past the quick ones, some draw all."""
+    if seed % 3:
+        return None
+    return seed if seed >= QUICK_SEEDS else 2 * seed
+
+
 def check_case(case):
     """Right results, the same bits at 1 and 3 threads, and no stray read or write."""
     arguments = Arguments(case)
     call = (Gradients if case.gradient else Results)(case, arguments)
     arguments.remember(call.out)
-    with pretending(case.cores, case.shrink):
+    with pretending(case.cores, case.shrink, _tuned_by(case.seed)):
         alone = _computed_with(1, call, arguments)
         shared = _computed_with(3, call, arguments)
     call.judge(alone)

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import signal
+from ast import literal_eval
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,13 @@ from commands import CALL, RIGHT, command, log_of, processes_using, start, wait_
 
 import tvm_reduce as tr
 from tvm_reduce.cpu import LEVELS, Cpu, host
-from tvm_reduce.kernel import Kernel, Task
-from tvm_reduce.schedules.space import defaults, fingerprint, permits
-from tvm_reduce.store import records, settings
-from tvm_reduce.store.settings import Settings
+from tvm_reduce.kernel import PLANNER, Task, planner_task
+from tvm_reduce.schedules.space import defaults, fingerprint
+from tvm_reduce.store import limits, records, settings
+from tvm_reduce.store.settings import Settings, is_current
 from tvm_reduce.store.worker import Worker, WorkerLost
 from tvm_reduce.tuning import trials
-from tvm_reduce.tuning.cases import general_tasks, typical_cases
-from tvm_reduce.tuning.contest import Contest
+from tvm_reduce.tuning.typical import general_tasks, typical_cases
 
 TASK = Task("moments", "medium_rows", "cache")
 SOURCE = """
@@ -41,50 +41,78 @@ def test_a_real_tune_is_used_by_the_next_call(python, store, tmp_path):
     task = Task("softmax", "medium_rows", "cache")
     poor = {**defaults(task), "rows": 4, "unroll": 2, "tile": 4, "prefetch": 2}
     write_winner(store, task=str(task), fingerprint=fingerprint(task), decisions=poor)
-    write_winner(store, task=records.THREADS, decisions={"work": 2**40})
     setup = "x = np.zeros((3000, 16), 'float32')\n"
     python(f"{setup}with tr.record('work load.json'): tr.softmax(x)", TVM_REDUCE_CACHE=store)
     for _ in range(5):  # On a busy machine, one short run may not get far enough.
         output = command(store, "tune", "--minutes", 0.3, "--workload", tmp_path / "work load.json")
-        if (winner := list(records.read(log_of(store), "winner"))[-1]).call:
+        own = (each for each in records.read(log_of(store), "winner") if each.call)
+        if winners := list(own):
             break
     assert "softmax float32 3000x16" in output and "default (us)" in output
-    assert winner.call.startswith("softmax float32 3000x16")
+    assert "The cost model knew" in output and len(output.splitlines()) < 16
+    assert winners[-1].call.startswith("softmax float32 3000x16")
     show = """(use,) = tr.explain(tr.softmax, x).kernels
-print(dict(use.decisions), tr.softmax(x)[-1, -1] == 1 / 16)"""
+print((use.pattern, dict(use.decisions), bool(tr.softmax(x)[-1, -1] == 1 / 16)))"""
     # With no compiler on PATH, only an exported library can answer.
-    assert python(setup + show, TVM_REDUCE_CACHE=store, PATH="") == f"{winner.decisions} True"
-    assert python(setup + "x = x[1:]\n" + show, TVM_REDUCE_CACHE=store) == f"{poor} True"
+    pattern, decisions, is_right = literal_eval(
+        python(setup + show, TVM_REDUCE_CACHE=store, PATH="")
+    )
+    expected = [each.decisions for each in winners if each.task == f"softmax/{pattern}/cache"]
+    assert is_right and (
+        decisions == expected[-1] if expected else winners[-1].task.endswith("any")
+    )
+    other = python(setup + "x = x[1:]\n" + show, TVM_REDUCE_CACHE=store)
+    assert literal_eval(other) == ("medium_rows", poor, True)
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_each_typical_case_reaches_its_task(level):
-    before = settings.current()
-    settings.use(Settings(Cpu(level, frozenset(LEVELS[level]))))  # Planning needs no such host.
+def test_each_task_has_cases_that_reach_it(level):
+    before, default = settings.current(), Settings(Cpu(level, frozenset(LEVELS[level])))
+    default.winners = {}
+    settings.use(default)  # Planning needs no such host.
     try:
         for task in general_tasks():
-            case = typical_cases(task)[0]
-            reached = {
-                each.task[1:] for each, *_ in case.plan().launches if isinstance(each, Kernel)
-            }
-            assert task[1:] in reached, (task, case)
+            cases, _ = typical_cases(task)
+            assert cases, task
+            assert task.pattern == PLANNER or {each.plan().main.task for each in cases} == {task}
     finally:
         settings.use(before)
 
 
-def test_shipped_records_are_current():
-    shipped = [
-        record
-        for log in records.SHIPPED.glob("*/records.jsonl")
-        for record in records.read(log, "winner")
-    ]
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4", "authenticamd-26-2"])
+def test_shipped_records_are_current(name):
+    shipped = list(records.read(records.SHIPPED / name / records.FILE_NAME, "winner"))
     assert shipped
     for record in shipped:
-        if record.task != records.THREADS:
-            task = Task(*record.task.split("/"))
-            assert record.fingerprint == fingerprint(task) and permits(task, record.decisions), (
-                record
-            )
+        assert is_current(record, Task(*record.task.split("/"))), record
+
+
+def test_stale_records_of_a_cpu_give_way_to_those_of_its_level():
+    zen4 = Settings(Cpu("authenticamd-25-17", frozenset(LEVELS["x86-64-v4"])))
+    generic = Settings(Cpu("x86-64-v4", frozenset(LEVELS["x86-64-v4"])))
+    choices = [(zen4.choice(task), generic.choice(task)) for task in general_tasks()]
+    assert any(own.stale for own, _ in choices)
+    assert all(own.decisions == other.decisions for own, other in choices if own.stale)
+
+
+def test_the_planner_s_limits_follow_the_caches(monkeypatch):
+    monkeypatch.setattr(limits, "cache_bytes", lambda: {1: 32 << 10, 2: 512 << 10, 3: 8 << 20})
+    own = limits.limits_for(host())
+    assert (own.second_pass_bytes, own.piece_bytes, own.cache_bytes) == (
+        256 << 10,
+        64 << 10,
+        8 << 20,
+    )
+    monkeypatch.setattr(limits, "cache_bytes", dict)
+    assert limits.limits_for(host()) == limits.limits_for(Cpu("x86-64-v3", frozenset()))
+
+
+def test_a_record_of_the_planner_changes_the_pattern(python, store):
+    task = planner_task("moments")
+    decisions = {**defaults(task), "medium_vectors": 0}
+    write_winner(store, task=str(task), fingerprint=fingerprint(task), decisions=decisions)
+    code = "print(tr.explain(tr.var, np.ones((12_000, 50), 'float32'), 1).pattern)"
+    assert python(code, TVM_REDUCE_CACHE=store) == "rows"
 
 
 def test_own_records_come_first_and_stale_ones_are_listed(python, store):
@@ -117,37 +145,9 @@ def test_log_format_1_still_opens():
     ] == [4, 16]
 
 
-def challenged(store, monkeypatch, ratios):
-    """Whether a candidate takes over, given its time over the incumbent's on each case."""
-    monkeypatch.setenv("TVM_REDUCE_CACHE", str(store))
-    cases = typical_cases(TASK)
-
-    def race(task, case, entrants, rounds, check):
-        ratio = ratios[cases.index(case)]
-        return ratio and [[1.0] * rounds, np.resize(ratio, rounds).tolist()]
-
-    contest = Contest(TASK, cases, Settings(host()), race, default_seconds=1, tuned_seconds=1)
-    contest.challenge({**contest.incumbent, "rows": 16, "tile": 4}, deadline=np.inf)
-    return bool(list(records.read(log_of(store), "winner")))
-
-
-@pytest.mark.parametrize(
-    ("ratios", "wins"),
-    [
-        ([0.8, 1, 1, 1], True),
-        ([0.99, 1, 1, 1], False),
-        ([[0.8, 1.2], 1, 1, 1], False),
-        ([0.8, 1, 1.2, 1], False),
-        ([0.8, 1, 1, None], False),
-    ],
-)
-def test_a_winner_must_win_again_and_lose_nowhere(store, monkeypatch, ratios, wins):
-    assert challenged(store, monkeypatch, ratios) == wins
-
-
 def test_a_wrong_result_is_noticed():
-    case = dataclasses.replace(typical_cases(TASK)[0], shape=(50, 100))
-    right = tr.var(trials._inputs(case)[0], 1)
+    case = dataclasses.replace(typical_cases(TASK)[0][0], shape=(50, 100), axis=1)
+    right = tr.var(case.arrays()[0], 1)
     try:
         trials._check(case, lambda: right, Settings(host()))
         for wrong in (right * np.float32(1.0001), np.where(np.arange(50) == 49, np.nan, right)):
@@ -215,7 +215,6 @@ def test_sigkill_at_several_points_loses_nothing(python, store):
 
 
 def test_two_tunes_at_once_take_turns(python, store):
-    write_winner(store, task=records.THREADS, decisions={"work": 400_000})
     tunes = [start(store, "tune", "--minutes", 0.15, "--op", op) for op in ("var", "sum")]
     outputs = "".join(each.communicate(timeout=200)[0] for each in tunes)
     assert [each.returncode for each in tunes] == [0, 0] and "waiting for another" in outputs

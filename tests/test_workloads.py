@@ -30,7 +30,7 @@ def test_a_recorded_training_step_reads_back(tmp_path):
         y = tr.batch_norm(tr.group_norm(x, 2, weight), training=True)
         tr.cross_entropy(tr.rms_norm(y), torch.zeros(4, 6, dtype=torch.long)).backward()
     cases = [case for case, _ in read_workload(tmp_path / "calls.json", to_run=True)]
-    assert {"norm_backward", "parameter_gradients", "batch_norm_backward", "mean_of_losses"} <= {
+    assert {"norm_backward", "norm_backward_all", "batch_norm_backward", "mean_of_losses"} <= {
         case.op.name for case in cases
     }
     assert all(case.plan().launches for case in cases)

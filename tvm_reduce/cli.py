@@ -147,15 +147,13 @@ def _print_summary(contests: Sequence["Contest"], stored: int, learnt: int) -> N
     for each in faster[:SHOWN_GAINS]:
         times = (f"{seconds * 1e6:.1f}" for seconds in (each.default_seconds, each.tuned_seconds))
         table.add_row(str(each), *times, f"{gains[each]:.2f}x")
-    console.print(
-        f"The cost model started from {stored} trials, and {learnt - stored} new ones were measured."
-    )
+    console.print(f"The cost model knew {stored} trials, and learnt from {learnt - stored} more.")
     if faster:
         console.print(table)
     if gains:
         mean = statistics.geometric_mean(gains.values())
         console.print(
-            f"{len(faster)} of {len(gains)} tasks beat their defaults; the geometric mean gain is {mean:.2f}x."
+            f"{len(faster)} of {len(gains)} tasks beat their defaults: {mean:.2f}x over all."
         )
     if waiting := sum(not each.batches and not each.exhausted for each in contests):
         console.print(f"{waiting} had no turn; another run starts with those.")

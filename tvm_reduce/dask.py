@@ -10,11 +10,11 @@ import numpy as np
 
 from .dtypes import numpy_dtype
 from .expr.program import Role
+from .masked import corrections_of, is_never_masked
 from .ops.declare import Form, Op
-from .ops.extremes import INITIAL
 from .ops.selection import MASKS, selects
 from .ops.stages import Stage, field_name
-from .ops.sums import has_too_few, nancount
+from .ops.sums import has_too_few
 from .runtime import arrays, dispatch, threads
 from .runtime.arrays import Array
 from .runtime.dispatch import Site
@@ -263,16 +263,14 @@ def _run_masked(site: Site) -> tuple[Any, ...]:
     x, *operands = (given[name] for name in op.arrays)
     results = _run_bare(site._replace(op=op, x=x, parameters=tuple(operands)))
     program = stage_of(op, x.dtype.name)[0].program
-    if program.indexed or op.declared is nancount or INITIAL[0] in op.words:
+    if is_never_masked(op):
         return results
 
     axes = () if program.maps else bind(op, site.form, x.shape, site.axis, site.option).axes
     counting = has_too_few.given(*(given.keys() & MASKS if program.maps else given))
     flags = tuple(given[name] for name in counting.arrays[1:])
     too_few = Site(counting, _mask_of(site.x), axes, bool(site.option), parameters=flags)
-    correction = dict(zip(op.scalars, op.checked(site.scalars))).get("correction", 0)
-    # Of two results, it is the second that a correction applies to.
-    fewest = (0, 0 if "weights" in given else max(0, correction))[-len(results) :]
+    fewest = corrections_of(site, len(results))
     result_masks = (_run_bare(too_few._replace(scalars=(each,)))[0] for each in fewest)
     return tuple(
         _blockwise(_with_mask, result.dtype, result, mask, make_meta=np.ma.empty)

@@ -73,11 +73,10 @@ def _may_have_empty_outputs(op: Op, results: Sequence[Any]) -> bool:
 def _mask_of_outputs(site: Site, given: dict[str, Any], correction: float) -> Any:
     axes = bind(site.op, site.form, site.x.shape, site.axis, site.option).axes
     first, keepdims = np.broadcast_to(given[MASKS[0]], site.x.shape), bool(site.option)
-    if len(given) == 1 and correction <= 0 and first.size:  # This reads 64 flags at a time.
+    if len(given) == 1 and not correction and first.size:  # This reads 64 flags at a time.
         return dispatch.run(min_, first, axes, keepdims)
-    fewest = 0 if "weights" in given else max(0, correction)
     counting = has_too_few.given(*given)
-    return dispatch.run(counting, first, axes, keepdims, None, (fewest,), tuple(given.values()))
+    return dispatch.run(counting, first, axes, keepdims, None, (correction,), tuple(given.values()))
 
 
 def _mask_of_elements(site: Site, given: dict[str, Any]) -> Any:
@@ -87,15 +86,26 @@ def _mask_of_elements(site: Site, given: dict[str, Any]) -> Any:
     return mask
 
 
+def is_never_masked(op: Op) -> bool:
+    """As in NumPy, counts and indices have no mask."""
+    return op.declared is nancount or INITIAL[0] in op.words or _program(op).indexed
+
+
+def corrections_of(site: Site, results: int) -> tuple[float, ...]:
+    """For each result, the most elements that are too few. Of two, the second is corrected."""
+    correction = dict(zip(site.op.scalars, site.op.checked(site.scalars))).get("correction", 0)
+    return (0, 0 if "weights" in site.op.words else max(0, correction))[-results:]
+
+
 def _masks_of_results(site: Site, results: Sequence[Any]) -> Sequence[Any]:
     op, given = site.op, dict(zip(site.op.arrays[1:], site.parameters))
-    if MASKS[0] in given and op.declared is not nancount and INITIAL[0] not in op.words:
+    if MASKS[0] in given and not is_never_masked(op):
         if _program(op).maps:
             return [_mask_of_elements(site, given)]
         if _may_have_empty_outputs(op, results):
-            # Of two results, it is the second that a correction applies to.
-            corrections = (0, dict(zip(op.scalars, site.scalars)).get("correction", 0))
-            return [_mask_of_outputs(site, given, each) for each in corrections[-len(results) :]]
+            return [
+                _mask_of_outputs(site, given, each) for each in corrections_of(site, len(results))
+            ]
     return [np.zeros(each.shape, bool) for each in results]
 
 
@@ -111,7 +121,7 @@ def _with_mask(result: Any, mask: Any) -> Any:
 
 def run(site: Site) -> Any:
     own, out = _unmasked(site), site.out
-    if own.op.updates or _program(own.op).indexed:  # NumPy's indices have no mask either.
+    if own.op.updates or _program(own.op).indexed:
         result = dispatch.run(*own)
         return result if out is None else out
     if out is not None and not _is_masked(out):

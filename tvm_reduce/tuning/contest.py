@@ -76,7 +76,7 @@ class Contest:
         return f"{self.cases[0]} ({self.task.pattern})" if self.call else str(self.task)
 
     def complete(self, decisions: Decisions) -> Decisions:
-        """Every decision of the space, with those that have no effect or place at their defaults."""
+        """Every decision of the space. Those with no effect, or no valid value, are the default."""
         own = {
             name: decisions[name] if decisions.get(name) in candidates else candidates[0]
             for name, candidates in self.space.items()
@@ -166,7 +166,8 @@ class Contest:
             return self._record("trial", decisions, None)
         self.search.note(decisions, badness(ratios))
         timings = [
-            [*case.sizes, round(ratio, 3)] for case, ratio in zip(self.cases, ratios.tolist())
+            [*case.sizes, max(0.001, round(ratio, 3))]
+            for case, ratio in zip(self.cases, ratios.tolist())
         ]
         return self._record("trial", decisions, _mean(ratios), traits=self.traits, timings=timings)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ def features(
         )
     )
     in_flight = decisions.get("rows", math.nan) * decisions.get("vectors", math.nan)
-    shared = [
+    shared: list[Any] = [
         list(FAMILIES).index(task.family),
         _PATTERNS.index(task.pattern),
         task.size == "memory",

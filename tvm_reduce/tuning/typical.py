@@ -41,7 +41,8 @@ def general_tasks() -> Iterator[Task]:
     """The most used first, which is where a short run starts."""
     yield from map(planner_task, FAMILIES)
     for size, pattern, family in itertools.product(SIZES, _INNER, FAMILIES):
-        if size == "cache" or pattern not in ANY_SIZE:
+        is_folded = (family, pattern) == ("map", "narrow_columns")  # The planner widens those.
+        if (size == "cache" or pattern not in ANY_SIZE) and not is_folded:
             yield Task(family, pattern, size)
 
 
