@@ -283,20 +283,20 @@ def cut_for_rider(plan: pointer[Plan], stage: pointer[Stage], box: Box, across: 
     for axis in box.axes[: box.rank]:
         if axis.reduced or smallest > element_bytes:
             smallest *= axis.size
-    pieces = ceil_div(size_of(box) * element_bytes, limits.second_pass_bytes)
-    is_shared: bint = threads_for(plan, size_of(box) * stage.cost) > 1
-    if pieces == 1 or box.axes[0].reduced or 2 * smallest > limits.second_pass_bytes:
+    moved, cores = size_of(box) * element_bytes, plan.machine.cores
+    # Threads that share one loop also keep each piece in one core's cache.
+    is_shared: bint = cores > 1 and threads_for(plan, size_of(box) * stage.cost) > 1
+    if not (box.rank and (is_shared or 2 * moved > 3 * limits.second_pass_bytes)):
         return lifting(0)
-    size, parts = box.axes[0].size, round_up(pieces, plan.machine.cores) if is_shared else pieces
+    if box.axes[0].reduced or 2 * smallest > limits.second_pass_bytes:
+        return lifting(0)
+    size, parts = box.axes[0].size, ceil_div(moved, limits.second_pass_bytes)
+    parts = round_up(parts, cores) if is_shared else parts
     if across.axes[0].reduced:  # Rounding down the length can double the number of parts.
         affordable = room(plan) // (2 * rider.state_bytes * extent(across, kept_axes(across)))
         if affordable < 2:
             return lifting(0)
         if parts > affordable:  # Each part is then cut again.
-            parts = (
-                affordable - affordable % plan.machine.cores
-                if affordable > plan.machine.cores
-                else affordable
-            )
+            parts = affordable - affordable % cores if affordable > cores else affordable
     length = max(1, size // parts)
-    return Cut(0, 0, length, 1, True, size // length >= plan.machine.cores)
+    return Cut(0, 0, length, 1, True, size // length >= cores)
