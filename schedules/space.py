@@ -27,6 +27,7 @@ FAMILIES = {
     "softmax": "log_softmax",
     "norm": "layer_norm",
     "map": "affine_channel",
+    "gradient": "norm_backward",
 }
 """The op on which each family is tuned."""
 
@@ -50,7 +51,12 @@ _SPACES: dict[str, Space] = {
         "tile": (16, 4, 8, 32),
         "unroll": (1, 2),
     },
-    "rows": {"rows": (4, 1, 2, 8), "vectors": (1, 2, 4), "tile": (32, 8, 16, 64), "unroll": (1, 2)},
+    "rows": {
+        "rows": (4, 1, 2, 8),
+        "vectors": (1, 2, 4),
+        "tile": (32, 4, 8, 16, 64),
+        "unroll": (1, 2),
+    },
     "long_rows": {
         "rows": (1,),
         "vectors": (4, 2, 8),
@@ -119,6 +125,9 @@ def space(task: Task) -> Space:
         choices["claim"] = (0, 1)  # The lines at a strip's edge are another thread's too.
     elif task.size == "memory":
         choices["prefetch"] = (FAR, NEAR, NONE)
+    if task.family == "gradient":  # Two inputs leave fewer registers, and less of the first cache.
+        choices["claim"] = (0, 1)
+        choices |= {"rows": (4, 8, 2)} if task.pattern == "medium_rows" else {}
     idle = ["unroll", "claim"] * (not program.maps) + ["rows", "vectors"] * (not program.passes)
     return choices | {name: choices[name][:1] for name in idle}
 

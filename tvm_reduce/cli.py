@@ -33,6 +33,7 @@ from .dtypes import ITEMSIZE
 from .kernel import Copy, Decisions, Kernel, Task
 from .ops.declare import FUNCTIONS, Op
 from .runtime import threads
+from .schedules.space import FAMILIES
 from .store import folders, records, settings
 from .store.builders import Builders, Wanted, wanted
 from .store.bundle import read_targets
@@ -188,7 +189,7 @@ def tune(
             start, seconds, stored = time.monotonic(), minutes * 60, own.model.size
             bar = progress.add_task("drawing shapes", total=seconds)
             if calls is None:
-                own.add_families({each.family for each in ops})
+                own.add_families({each.family for each in ops} if op else set(FAMILIES))
             else:
                 own.add_workload(calls)
 
@@ -294,4 +295,4 @@ def info() -> None:
         console.print(table)
         for family in dict.fromkeys(task.family for task in general_tasks()):
             members = (name for name, ops in FUNCTIONS.items() if ops[0].family == family)
-            console.print(f"{family}: {', '.join(members)}")
+            console.print(f"{family}: {', '.join(members) or 'backward passes'}")

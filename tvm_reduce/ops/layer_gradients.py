@@ -126,7 +126,7 @@ _PER_PARAMETER = statistic(
 
 @op(
     statistic("weighted_projections", _weighted, _merge_projections, "moments"),
-    family="norm",
+    family="gradient",
     serves=(),
     dtypes=FLOATS,
     defaults=_UNLESS_GIVEN,
@@ -141,7 +141,7 @@ def norm_backward(
 norm_backward_all = op(
     norm_backward.statistic,
     name="norm_backward_all",
-    family="norm",
+    family="gradient",
     serves=(),
     dtypes=FLOATS,
     defaults=_UNLESS_GIVEN,
@@ -152,7 +152,7 @@ norm_backward_all = op(
 
 @op(
     statistic("projections", _per_output, _merge_projections, "moments"),
-    family="norm",
+    family="gradient",
     serves=(),
     form=Form.CHANNELS,
     dtypes=FLOATS,

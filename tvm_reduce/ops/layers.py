@@ -157,7 +157,7 @@ def _channel_sums(
 
 @op(
     statistic("channel_sums", _channel_sums, add_fields, "moments", dtypes=FLOATS),
-    family="norm",
+    family="gradient",
     serves=(),
     form=Form.CHANNELS,
     dtypes=FLOATS,

@@ -39,7 +39,7 @@ def _gradient_sum(x: Element, grad: Element, chosen: Chosen) -> Plain:
     return Plain(total(chosen.filled(grad, 0)))
 
 
-@op(statistic("weighted_sum", _weighted_sum, add_fields), family="norm", **_BACKWARD)
+@op(statistic("weighted_sum", _weighted_sum, add_fields), family="gradient", **_BACKWARD)
 def softmax_backward(
     state: Plain, x: Element, grad: Element, chosen: Chosen, heat: Tempered
 ) -> Value:
@@ -47,7 +47,7 @@ def softmax_backward(
     return chosen.filled(heat.divide(_times(x, grad - state.value)), 0)
 
 
-@op(statistic("gradient_sum", _gradient_sum, add_fields), family="norm", **_BACKWARD)
+@op(statistic("gradient_sum", _gradient_sum, add_fields), family="gradient", **_BACKWARD)
 def log_softmax_backward(
     state: Plain, x: Element, grad: Element, chosen: Chosen, heat: Tempered
 ) -> Value:

@@ -57,6 +57,7 @@ class Case:
             "eps": 1e-5,
             "momentum": 0.1,
             "temperature": 0.7,
+            "centred": 1,
         }
         return tuple(typical.get(name, 0) for name in self.op.scalars)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ..kernel import PLANNER, Task, planner_task
 from ..ops.declare import Form, Op, op_named
 from ..ops.stages import Stage
-from ..schedules.space import ANY_SIZE, FAMILIES, SIZES
+from ..schedules.space import ANY_SIZE, FAMILIES, SIZES, patterns_of
 from .cases import Case
 
 _INNER = {
@@ -32,7 +32,8 @@ _RELATIVES = {
     "search": ("argmin",),
     "exp": ("norm_p", "cross_entropy"),
     "softmax": ("softmax", "softmax"),
-    "norm": ("rms_norm", "normalize_2", "batch_norm_training", "norm_backward"),
+    "norm": ("rms_norm", "normalize_2", "batch_norm_training"),
+    "gradient": ("softmax_backward", "log_softmax_backward", "batch_norm_backward"),
     "map": ("batch_norm",),
 }
 
@@ -41,8 +42,9 @@ def general_tasks() -> Iterator[Task]:
     """The most used first, which is where a short run starts."""
     yield from map(planner_task, FAMILIES)
     for size, pattern, family in itertools.product(SIZES, _INNER, FAMILIES):
+        patterns = patterns_of(Stage(op_named(FAMILIES[family]), "float32"))
         is_folded = (family, pattern) == ("map", "narrow_columns")  # The planner widens those.
-        if (size == "cache" or pattern not in ANY_SIZE) and not is_folded:
+        if (size == "cache" or pattern not in ANY_SIZE) and not is_folded and pattern in patterns:
             yield Task(family, pattern, size)
 
 

@@ -14,7 +14,7 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
 
 if not cython.compiled:
     from .frames import is_columns, per_output, rereads
-    from .numbers import ceil_div, gcd, log_itemsize, round_up
+    from .numbers import ceil_div, count_bits, first_bits, gcd, log_itemsize, round_up
 
 
 @cfunc
@@ -37,7 +37,8 @@ def tile_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     resident = per_output(frame)
     if is_columns(frame) and not rereads(frame.stage):
         resident = min(resident, frame.decisions.block)
-    fitting = (frame.decisions.tile << 10) // (resident * frame.itemsize)
+    inputs = count_bits(frame.stage.elements & first_bits(frame.stage.inputs))
+    fitting = (frame.decisions.tile << 10) // (resident * frame.itemsize * inputs)
     tiles = ceil_div(outputs, max(group, min(capacity, fitting) // group * group))
     if frame.threads > 1 and tiles * frame.repeats < 16 * cores:
         tiles = round_up(tiles, cores // gcd(cores, frame.repeats))
