@@ -85,7 +85,7 @@ def _dot_product(x: Element, grad: Element) -> Plain:
 
 @op(
     statistic("dot_product", _dot_product, add_fields, dtypes=FLOATS),
-    family="norm",
+    family="gradient",
     serves=(),
     dtypes=FLOATS,
 )

@@ -45,7 +45,7 @@ class Entry(BaseModel):
                 raise ValueError(f"this call of {self.op} takes channel_axis, not axis")
             axis = 1 if self.channel_axis is None else self.channel_axis
             return axis, Form.CHANNELS if self.num_groups is None else Form.GROUPS
-        last_by_default = op.family in ("softmax", "norm") or op.form is Form.CLASSES
+        last_by_default = op.family in ("softmax", "norm", "gradient") or op.form is Form.CLASSES
         return -1 if last_by_default and "axis" not in self.model_fields_set else self.axis, op.form
 
     def case(self) -> Case:
