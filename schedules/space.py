@@ -16,7 +16,6 @@ from ..ops.stages import Stage
 CHAIN = 32
 """The most terms that one lane adds up before its sum moves to a wider type."""
 LONGEST_SHORT_ROW = 12
-MOST_ROWS = 16
 NONE, NEAR, FAR = range(3)
 
 FAMILIES = {
@@ -42,11 +41,11 @@ Space = dict[str, tuple[int, ...]]
 _SHARED: Space = {
     "claim": (1, 0),
     "prefetch": (NONE, NEAR, FAR),
-    "distance": (1024, 512, 2048, 4096),
+    "distance": (1024, 2048, 4096),
 }
 _SPACES: dict[str, Space] = {
     "medium_rows": {
-        "rows": (8, 4, MOST_ROWS),
+        "rows": (8, 4),
         "vectors": (1,),
         "tile": (16, 4, 8, 32),
         "unroll": (1, 2),
@@ -67,7 +66,7 @@ _SPACES: dict[str, Space] = {
         "rows": (1,),
         "vectors": (1,),
         "block": (CHAIN,),
-        "tile": (32, 16, 64),
+        "tile": (32,),
         "claim": (0,),
         "prefetch": (NEAR,),
         "distance": (2048, 1024, 4096),
@@ -84,6 +83,7 @@ _SPACES: dict[str, Space] = {
         "vectors": (1,),
         "block": (CHAIN, 16),
         "tile": (64, 16, 32),
+        "distance": (1024,),
         "unroll": (1,),
     },
 }
@@ -93,16 +93,16 @@ _PLANNER: Space = {
     # In percent of the limits that follow from the CPU:
     "thread_work": (100, 25, 50, 70, 200, 400),
     "cache_bytes": (100, 25, 50, 200),
-    "second_pass_bytes": (100, 50, 200, 400),
+    "second_pass_bytes": (100, 50, 400),
     "part_bytes": (100, 25, 400),
-    "most_striped_bytes": (100, 0, 25, 400),
+    "most_striped_bytes": (100, 0, 400),
     # Where one pattern gives way to the next:
-    "short_row": (LONGEST_SHORT_ROW, 0, 8),
-    "medium_vectors": (CHAIN // 2, 0, 4, 8, CHAIN),
-    "long_row": (2048, 0, 512, 1024, 8192, 1 << 20),
-    "wide_vectors": (8, 1, 4, 32),
-    "plane_vectors": (16, 0, 4, 64),
-    "folded_columns": (128, 0, 32, 512),
+    "short_row": (LONGEST_SHORT_ROW, 0),
+    "medium_vectors": (CHAIN // 2, 0, 8, CHAIN),
+    "long_row": (2048, 0, 1024, 1 << 20),
+    "wide_vectors": (8, 1, 32),
+    "plane_vectors": (16, 0, 64),
+    "folded_columns": (128, 0, 32),
 }
 IN_PERCENT = tuple(_PLANNER)[:5]
 
@@ -127,7 +127,7 @@ def space(task: Task) -> Space:
         choices["prefetch"] = (FAR, NEAR, NONE)
     if task.family == "gradient":  # Two inputs leave fewer registers, and less of the first cache.
         choices["claim"] = (0, 1)
-        choices |= {"rows": (4, 8, 2)} if task.pattern == "medium_rows" else {}
+        choices |= {"rows": (4, 8)} if task.pattern == "medium_rows" else {}
     idle = ["unroll", "claim"] * (not program.maps) + ["rows", "vectors"] * (not program.passes)
     return choices | {name: choices[name][:1] for name in idle}
 

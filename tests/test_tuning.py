@@ -28,7 +28,7 @@ SOURCE = """
 
 def write_winner(store, **changes):
     record = records.Record(
-        "winner", str(TASK), "", fingerprint(TASK), {**defaults(TASK), "rows": 16}, 1.0
+        "winner", str(TASK), "", fingerprint(TASK), {**defaults(TASK), "rows": 4}, 1.0
     )
     store.mkdir(mode=0o700, exist_ok=True)
     log_of(store).parent.mkdir(mode=0o700, exist_ok=True)
@@ -123,7 +123,7 @@ def test_own_records_come_first_and_stale_ones_are_listed(python, store):
     )
     assert "stale" in command(store, "info")
     write_winner(store)
-    assert python(SOURCE, TVM_REDUCE_CACHE=store) == "user False 16"
+    assert python(SOURCE, TVM_REDUCE_CACHE=store) == "user False 4"
 
 
 def test_a_half_written_line_loses_nothing(store, monkeypatch):

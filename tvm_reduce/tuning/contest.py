@@ -22,7 +22,7 @@ from .model import Model, badness, timings_of
 
 GAIN = 0.98
 """A candidate must take less than this share of the incumbent's time."""
-NOISE = 1.03
+NOISE = 1.04
 """On any one case, a ratio to the default of up to this counts as no slower."""
 
 Race = Callable[[Task, str, Sequence[Case], Sequence[Decisions], int, Sequence[int]], Array | None]
@@ -203,9 +203,7 @@ class Contest:
     def challenge(self, candidate: Decisions) -> Record | None:
         """Let `candidate` take over if it wins again, and is behind the default on no case."""
         seconds = self._wins_on(self.cases, candidate, GAIN)
-        if seconds is None or (
-            self.guards and self._wins_on(self.guards, candidate, 1.005) is None
-        ):
+        if seconds is None or (self.guards and self._wins_on(self.guards, candidate, 1.01) is None):
             return None
         ratio = _mean(_ratios(seconds, 2))
         self.incumbent, self.last_gain = candidate, 1 - _mean(_ratios(seconds, 2, 1))

@@ -7,7 +7,6 @@ from cython.cimports.tvm_reduce.runtime.planner.structs import (
     COLUMNS,
     LONG_ROWS,
     MEDIUM_ROWS,
-    MOST_ROWS,
     NARROW_COLUMNS,
     ROWS,
     SHORT_ROWS,
@@ -115,7 +114,8 @@ def pattern_for(limits: pointer[Limits], frame: pointer[Frame]) -> cython.int:
     is_medium = is_medium and 2 * outputs > in_flight
     if is_medium and has(stage.patterns, MEDIUM_ROWS):
         return MEDIUM_ROWS
-    are_many: bint = 2 * outputs >= MOST_ROWS and has(stage.patterns, ROWS)
+    # Fewer outputs would not fill the most rows that can be in flight.
+    are_many: bint = outputs >= 8 and has(stage.patterns, ROWS)
     return ROWS if are_many and length < limits.long_row else LONG_ROWS
 
 

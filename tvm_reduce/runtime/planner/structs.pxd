@@ -28,7 +28,6 @@ cdef enum:
     TILE_CAPACITY = 1024
     CHAIN = 32
     LONGEST_SHORT_ROW = 12
-    MOST_ROWS = 16
     FAR = 2
     PATTERNS = 6
     SHORT_VARIANTS = 2 * LONGEST_SHORT_ROW  # spread x length
