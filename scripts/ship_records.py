@@ -3,12 +3,14 @@
 Run it after a tune, which has raced this CPU's stale winners. Other CPUs' folders stay as they are.
 """
 
+import random
+
 from tvm_reduce.store import records
 from tvm_reduce.store.settings import is_current, target_cpu
 from tvm_reduce.tuning.typical import general_tasks
 
-MOST_TRIALS = 2500
-"""Every tune trains on all that are shipped, so the oldest make way."""
+MOST_PER_TASK = 28
+"""Every tune trains on all the trials that are shipped, so they are a sample."""
 
 
 def main() -> None:
@@ -22,7 +24,14 @@ def main() -> None:
     last = {each.task: each.line() for each in general if is_current(each, tasks[each.task])}
     winners.write_text("".join(last.values()))
     measured = [*records.read(trials, "trial"), *records.read(own, "trial")]
-    lines = list(dict.fromkeys(each.line() for each in measured if each.timings))[-MOST_TRIALS:]
+    by_task: dict[tuple[str, bool], dict[str, None]] = {}
+    for each in measured:
+        if each.timings:
+            by_task.setdefault((each.task, bool(each.call)), {})[each.line()] = None
+    samples = (
+        random.Random(0).sample(list(own), min(len(own), MOST_PER_TASK)) for own in by_task.values()
+    )
+    lines = [line for sample in samples for line in sample]
     trials.write_text("".join(lines))
     print(f"{len(last)} winners and {len(lines)} trials in {folder.resolve()}")
 
