@@ -121,8 +121,9 @@ class Tile(Grid):
         with self._branch(self.nest.when(self._anywhere(condition))):
             self._prepare_and_fold(sweep)
         # A masked load from a page that was never written takes a microsecond, every time.
+        # Zeros would turn this loop into a call of memset.
         with self.nest.otherwise():
-            self._per_output([(const(0, fold.dtype), self.stored[fold]) for fold in sweep.folds])
+            self._per_output([(const(1, fold.dtype), self.stored[fold]) for fold in sweep.folds])
 
     def _finish(self, program: Program) -> None:
         results = program.results.items()

@@ -9,7 +9,7 @@ from tvm_reduce.store import records
 from tvm_reduce.store.settings import is_current, target_cpu
 from tvm_reduce.tuning.typical import general_tasks
 
-MOST_PER_TASK = 28
+MOST_PER_TASK = 64
 """Every tune trains on all the trials that are shipped, so they are a sample."""
 
 

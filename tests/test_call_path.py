@@ -142,14 +142,8 @@ def test_only_a_terminal_is_told_of_a_slow_build(python, store, tmp_path):
 
 
 def test_signatures_help_and_pickles():
-    assert list(inspect.signature(tr.var).parameters) == [
-        "x",
-        "axis",
-        "correction",
-        "ddof",
-        "keepdims",
-        "out",
-    ]
+    names = "x axis correction ddof keepdims out dtype where weights"
+    assert list(inspect.signature(tr.var).parameters) == names.split()
     assert "var(x" in pydoc.render_doc(tr.var, renderer=pydoc.plaintext)
     assert "The variance" in pydoc.render_doc(tr, renderer=pydoc.plaintext)
     assert tr.var(x=[1, 3], axis=0) == 1
@@ -204,9 +198,9 @@ def test_the_planner_and_the_schedules_share_their_constants():
     text = "".join(path.read_text() for path in Path(tr.__file__).parent.rglob("structs.pxd"))
     shared = {
         kernel: "OUTER_AXES RANK TILE_CAPACITY",
-        space: "CHAIN LONGEST_SHORT_ROW MOST_ROWS FAR",
+        space: "CHAIN LONGEST_SHORT_ROW FAR",
         signatures: "MOST_ARRAYS MOST_SCALARS NAME_BYTES",
-        descriptions: "VARIANTS",
+        descriptions: "SHORT_VARIANTS VARIANTS",
         loading: "UNAVAILABLE",
         tables: "MOST_PARAMETERS MOST_CHOICES MOST_WORDS MOST_FLAGS USAGE_BYTES",
     }

@@ -235,7 +235,7 @@ def test_an_axis_error_has_its_numbers():
 
 
 REFUSED = [
-    (lambda: tr.sum(np.ma.array([1.0], mask=True)), TypeError, "masked"),
+    (lambda: tr.layer_norm(np.ma.array([1.0], mask=True)), TypeError, "masked"),
     (lambda: tr.sum(np.ones(3, complex)), TypeError, "complex"),
     (lambda: tr.sum(torch.ones(3, dtype=torch.complex64)), TypeError, "complex"),
     (lambda: tr.sum(["a"]), TypeError, "dtype"),

@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import stat
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -42,6 +43,90 @@ def test_a_long_stream_does_not_drift():
         moments.update(value)
     exact = variance(x.astype(np.longdouble), None)
     assert_close(moments.var(), exact, exact)
+
+
+def weighted(x, weights):
+    """The exact count, mean and variance down the columns. A weight of 0 leaves its element out."""
+    weights = np.broadcast_to(weights, x.shape).astype(np.longdouble)
+    x = np.where(weights == 0, 0, x).astype(np.longdouble)
+    deviation = x - np.take_along_axis(x, weights.argmax(0)[None], 0)
+    for _ in range(2):
+        deviation = deviation - (weights * deviation).sum(0) / weights.sum(0)
+    means = ((weights * each).sum(0) / weights.sum(0) for each in (x, deviation**2))
+    return weights.sum(0), *means
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("how", ["skipna", "where", "weights", "masked"])
+def test_a_stream_with_gaps(dtype, how, tmp_path):
+    rng, x = np.random.default_rng(1), sample((300, 37), dtype, offset=1e3)
+    used = rng.random(x.shape) < 0.6
+    used[:, 0], used[:200, 1] = False, False
+    weights = (used * (10 ** rng.uniform(-30, 30, x.shape) if how == "weights" else 1)).astype(
+        dtype
+    )
+    x[~used] = np.nan
+    halves = [tr.Moments(0, skipna=how == "skipna") for _ in range(2)]
+    for turn, rows in enumerate(np.split(np.arange(300), [1, 2, 50, 51, 130, 280])):
+        options = {"where": {"where": used[rows]}, "weights": {"weights": weights[rows]}}.get(
+            how, {}
+        )
+        halves[turn % 2].update(
+            np.ma.masked_invalid(x[rows]) if how == "masked" else x[rows], **options
+        )
+    halves[1].save(tmp_path / "state")
+    moments = pickle.loads(pickle.dumps(halves[0])).merge(tr.Moments.load(tmp_path / "state"))
+    with np.errstate(invalid="ignore"):
+        exact = weighted(x, weights)
+    assert moments.count.dtype == ("float64" if how == "weights" else "int64")
+    assert moments.skipna == (how == "skipna")
+    for found, own in zip((moments.count, moments.mean(), moments.var()), exact):
+        assert_close(found.astype(dtype), own, own)
+
+
+def test_counts_may_start_to_differ_later():
+    moments = tr.Moments(0).update([[1.0, 2.0], [3.0, 6.0]])
+    moments.update([[5.0, np.inf]], where=[True, False]).merge(moments)
+    assert (moments.count.tolist(), moments.mean().tolist()) == ([6, 4], [3, 4])
+    assert moments.var(correction=2).tolist() == [4, 8]
+    assert np.isnan(moments.update([[1.0, 1.0]], weights=[[-1.0, 1.0]]).var()).tolist() == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("weight", [0.1, 1e-300, 1e300])
+def test_a_long_weighted_stream_does_not_drift(weight):
+    x, moments = np.tile([1e-5, 7e-5], 3000), tr.Moments()
+    for value in x:
+        moments.update(value, weights=weight)
+    for found, exact in zip((moments.count, moments.mean(), moments.var()), weighted(x, weight)):
+        assert_close(found, exact, exact)
+
+
+def test_the_state_is_all_the_memory_that_updates_take():
+    frame, moments = sample((1, 512, 512)), tr.Moments(0)
+    tr.Moments(0).update(frame)
+    tracemalloc.start()
+    for _ in range(64):
+        moments.update(frame)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= 5 * 8 * frame.size + 2**20 and moments.count == 64
+
+
+def test_a_refused_update_changes_nothing():
+    moments = tr.Moments(0).update(np.ones((4, 3)))
+    with pytest.raises(ValueError, match="where of shape"):
+        moments.update(np.zeros((4, 3)), where=np.ones(4, bool))
+    with pytest.raises(RuntimeError, match="weights needs a gradient"):
+        moments.update(torch.zeros(4, 3), weights=torch.ones(3, requires_grad=True))
+    assert moments.count == 4 and moments.mean().tolist() == [1, 1, 1]
+
+
+def test_format_2_still_opens():
+    moments = tr.Moments.load(FORMAT_1.with_name("moments-2.npz"))
+    assert described(moments.update([[5.0, 50.0]])) == (0, 5, [3, 30], [2, 200])
 
 
 def test_tensors_integers_and_no_data():

@@ -47,9 +47,9 @@ def _outputs_and_count(shape: tuple[int, ...], axis: Any) -> tuple[tuple[int, ..
     return binding.shapes[Role.OUTPUT], math.prod(shape[each] for each in binding.axes)
 
 
-def _readable(batch: Any) -> Any:
-    """Of all arrays with a mask, `run` takes NumPy's."""
-    return batch if isinstance(batch, np.ndarray) else plain(batch, "batch")
+def _readable(value: Any, name: str) -> Any:
+    """A masked array stays one. Lazy arrays and tensors that need a gradient are refused."""
+    return value if isinstance(value, np.ndarray) else plain(value, name)
 
 
 class Moments:
@@ -77,27 +77,24 @@ class Moments:
         if (own := state["m2"].shape) != shape:
             raise ValueError(f"these moments have shape {own}, but the new ones {shape}")
         if own_sizes and "size" not in state:
-            return state | dict(
-                zip(OWN_SIZES, (np.full(shape, float(self._seen)), np.zeros(shape)))
-            )
+            sizes = (np.full(shape, float(self._seen)), np.zeros(shape))
+            return state | dict(zip(OWN_SIZES, sizes))
         return state
 
     def _add(self, op: Op, x: Any, axis: Axis, state: dict[str, Array], **arrays: Any) -> None:
         op, arrays = op.given(*OWN_SIZES) if "size" in state else op, arrays | state
-        run(
-            op, x, axis, False, None, (self._seen,), tuple([arrays[name] for name in op.arrays[1:]])
-        )
+        operands = tuple([arrays[name] for name in op.arrays[1:]])
+        run(op, x, axis, False, None, (self._seen,), operands)
         self._state = state
 
     def update(self, batch: Any, *, where: Any = None, weights: Any = None) -> Moments:
         """Take in one batch, and return self."""
-        op, x, arrays = (
-            running.add_present if self.skipna else running.add_batch,
-            _readable(batch),
-            {},
-        )
+        op = running.add_present if self.skipna else running.add_batch
+        x, arrays = _readable(batch, "batch"), {}
         if where is not None or weights is not None:
-            op, x, given, _ = resolve(op, x, None, None, where, weights, None)
+            where = None if where is None else _readable(where, "where")
+            weights = None if weights is None else _readable(weights, "weights")
+            op, x, given, _ = resolve(op, x, None, None, where, weights)
             arrays = dict(zip(op.arrays[-len(given) :], given))
         shape, count = _outputs_and_count(x.shape, self.axis)
         if count:
@@ -166,10 +163,8 @@ class Moments:
         axis = saved["axis"].tolist()
         self.axis = None if axis == _ALL_AXES else tuple(axis) if isinstance(axis, list) else axis
         self.skipna, self._is_weighted = bool(saved["skipna"]), bool(saved["weighted"])
-        self._seen, names = (
-            int(saved["count"]),
-            Running._fields if saved["own_sizes"] else _SHARED_FIELDS,
-        )
+        self._seen = int(saved["count"])
+        names = Running._fields if saved["own_sizes"] else _SHARED_FIELDS
         # Copied, since updates write to them and `copy.copy` passes them on as they are.
         self._state = {
             name: np.array(saved[name], "float64", order="C") for name in names if self._seen

@@ -16,7 +16,8 @@ def _attribute(value: Any, name: str) -> Any:
 
 def _refuse_masked(name: str) -> TypeError:
     return TypeError(
-        f"{name} is masked, and this call would lose the mask; the reductions take a numpy.ma array"
+        f"{name} is masked, and this call would lose the mask; give a reduction a numpy.ma array, "
+        "or a nan* function the array's filled(nan)"
     )
 
 

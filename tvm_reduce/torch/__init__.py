@@ -1,4 +1,4 @@
-"""PyTorch: tensors, gradients, tracing, and `accelerate` for whole models."""
+"""PyTorch: tensors, gradients, tracing, `accelerate` and `enable`."""
 
 from . import adapter  # noqa: F401  (registers the operator before any tracing)
 from .aten import disable, enable

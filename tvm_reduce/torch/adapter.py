@@ -10,6 +10,7 @@ from ..dtypes import FLOATS
 from ..runtime import arrays, dispatch
 from ..runtime.dispatch import Site
 from . import eager, operator
+from .stock_rules import HALVES
 from .tensors import PLAIN_TYPES, is_traced, needs_gradient, plain
 
 __all__ = ["loss_dtype", "plain", "run", "takes"]
@@ -28,8 +29,7 @@ def takes(site: Site) -> bool:
 
 
 def loss_dtype(logits: Tensor) -> torch.dtype | None:
-    is_half = logits.dtype in (torch.float16, torch.bfloat16)
-    return torch.float32 if is_half and torch.is_autocast_enabled("cpu") else None
+    return torch.float32 if logits.dtype in HALVES and torch.is_autocast_enabled("cpu") else None
 
 
 def _as_tensor(parameter: Any) -> Any:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .stock_rules import NEVER
 from .tensors import PLAIN_TYPES, is_watched
 
-HALVES = (torch.float16, torch.bfloat16)
-NEVER = 1 << 63
 # The fewest elements at which a kernel repays its call: without gradients, and with them.
 FEWEST = {
     "batch_norm": (1 << 14, 1 << 17),

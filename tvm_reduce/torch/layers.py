@@ -1,33 +1,28 @@
 """What PyTorch's own layers compute, on our kernels. Each gives None to run the stock code."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..api import compiled as functions
-from .fallback import HALVES, pays
+from .fallback import pays
+from .stock_rules import CHANNELS_LAST, HALVES, last_axes, parameter_dtype, rms_eps
 from .tensors import needs_gradient
-
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _stock_format(x: Tensor) -> Tensor:
     """Channels last if x is, and else contiguous: what the stock batch and group norms return."""
     if x.is_contiguous():
         return x
-    last = x.ndim in _FORMATS and x.stride(1) == 1
-    return x.contiguous(memory_format=_FORMATS[x.ndim] if last else torch.contiguous_format)
+    last = x.ndim in CHANNELS_LAST and x.stride(1) == 1
+    return x.contiguous(memory_format=CHANNELS_LAST[x.ndim] if last else torch.contiguous_format)
 
 
-def _dtypes_suit(x: Tensor, *parameters: Tensor | None) -> bool:
-    """The stock norms want all parameters in the dtype of x, or all in float32 beside a half."""
-    dtypes = {each.dtype for each in parameters if each is not None}
-    return dtypes <= {x.dtype} or (x.dtype in HALVES and dtypes == {torch.float32})
-
-
-def _trailing_axes(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    return tuple(range(-len(shape), 0)) if shape and x.shape[-len(shape) :] == shape else None
+def _pays(kind: str, x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:
+    """Raises for parameters that the stock norms refuse."""
+    return pays(kind, x, *parameters) and bool(parameter_dtype(x, shape, *parameters))
 
 
 def safe_to_save(x: Tensor, weight: Tensor | None) -> Tensor:
@@ -44,7 +39,7 @@ def batch_norm(module: Any, x: Tensor) -> Any:
         return None
     mean, var = module.running_mean, module.running_var
     operands: tuple[Any, ...] = (mean, var, module.weight, module.bias)
-    if not (pays(kind, x, *operands) and _dtypes_suit(x, *operands) and module.eps > 0):
+    if not (_pays(kind, x, x.shape[1:2], *operands) and module.eps > 0):
         return None
     if needs_gradient(mean) or needs_gradient(var):
         return None
@@ -71,7 +66,7 @@ def instance_norm(module: Any, x: Tensor) -> Any:
     if module.track_running_stats or module.running_mean is not None:
         return None
     weight, bias = module.weight, module.bias
-    if not (pays("instance_norm", x, weight, bias) and _dtypes_suit(x, weight, bias)):
+    if not _pays("instance_norm", x, (module.num_features,), weight, bias):
         return None
     module._check_input_dim(x)
     is_batch = x.ndim != module._get_no_batch_dim()
@@ -85,18 +80,16 @@ def instance_norm(module: Any, x: Tensor) -> Any:
 def layer_norm(module: Any, x: Tensor) -> Any:
     if not pays("layer_norm", x):
         return None
-    weight, bias, axes = module.weight, module.bias, _trailing_axes(x, module.normalized_shape)
-    if not (axes and pays("layer_norm", x, weight, bias) and _dtypes_suit(x, weight, bias)):
+    weight, bias, axes = module.weight, module.bias, last_axes(x, module.normalized_shape)
+    if not _pays("layer_norm", x, module.normalized_shape, weight, bias):
         return None
     return functions.layer_norm(x.contiguous(), weight, bias, axis=axes, eps=module.eps)
 
 
 def rms_norm(module: Any, x: Tensor) -> Any:
-    weight, eps, axes = module.weight, module.eps, _trailing_axes(x, module.normalized_shape)
-    if not (axes and pays("rms_norm", x, weight) and (weight is None or weight.dtype == x.dtype)):
+    weight, eps, axes = module.weight, rms_eps(x, module.eps), last_axes(x, module.normalized_shape)
+    if not (pays("rms_norm", x, weight) and (weight is None or weight.dtype == x.dtype)):
         return None
-    if eps is None:
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     return functions.rms_norm(safe_to_save(_stock_format(x), weight), weight, axis=axes, eps=eps)
 
 
@@ -105,7 +98,7 @@ def group_norm(module: Any, x: Tensor) -> Any:
     if not pays(kind, x) or x.numel() == module.num_groups:
         return None
     weight, bias = module.weight, module.bias
-    if not (pays(kind, x, weight, bias) and _dtypes_suit(x, weight, bias)):
+    if not _pays(kind, x, x.shape[1:2], weight, bias):
         return None
     return functions.group_norm(_stock_format(x), module.num_groups, weight, bias, eps=module.eps)
 

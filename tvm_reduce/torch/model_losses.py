@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .fallback import HALVES, attempt, is_ordinary, pays
+from .fallback import attempt, is_ordinary, pays
 from .layers import loss_in
+from .stock_rules import HALVES
 
 _HOME = "transformers.loss.loss_utils"
 _SERVED = ("ForCausalLMLoss", "ForMaskedLMLoss")

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ..api import compiled as functions
 from . import layers
-from .fallback import HALVES, pays
+from .fallback import pays
 from .formulas import formula_of, normalized
+from .stock_rules import HALVES
 from .tensors import needs_gradient
 
 Eps = Callable[[Any], Any]

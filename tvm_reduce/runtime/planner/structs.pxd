@@ -30,8 +30,8 @@ cdef enum:
     LONGEST_SHORT_ROW = 12
     FAR = 2
     PATTERNS = 6
-    SHORT_VARIANTS = 2 * LONGEST_SHORT_ROW  # spread x length
-    VARIANTS = SHORT_VARIANTS + 40  # those, then pattern x size x spread x stream
+    SHORT_VARIANTS = 24  # spread x length
+    VARIANTS = 64  # those, then pattern x size x spread x stream
 
 # A dtype is 4 * kind + log2(itemsize), where no kind fits into one before it.
 cdef enum:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...ops import layer_gradients, layers, stock_layers
 from ...ops.declare import Form
-from .replacements import HALVES, NEVER, replaces
+from ..stock_rules import HALVES, NEVER, last_axes, parameter_dtype, rms_eps
+from .replacements import replaces
 from .results import Strides, contiguous, run, standard_strides, strides_of, with_strides
 
 Results = tuple[Tensor | None, ...] | None
@@ -16,27 +17,8 @@ LEAST_IN_INFERENCE = 1 << 18
 """For batch norm in a half type. In the others, PyTorch's kernel is as quick."""
 
 
-def _parameter_dtype(x: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> torch.dtype:
-    """Also that of the statistics. It is the dtype of x, or float32 beside a half type."""
-    dtype = None
-    for each in parameters:
-        if each is not None:
-            dtype = dtype or each.dtype
-            if each.dtype is not dtype or each.shape != shape:
-                raise ValueError("the parameters differ in dtype, or do not fit x")
-    if dtype is None or dtype is x.dtype or (dtype is torch.float32 and x.dtype in HALVES):
-        return dtype or x.dtype
-    raise TypeError("the parameters' dtype does not go with that of x")
-
-
 def _as(dtype: torch.dtype, result: Tensor) -> Tensor:
     return contiguous(result if result.dtype is dtype else result.to(dtype))
-
-
-def _last_axes(x: Tensor, shape: list[int]) -> tuple[int, ...]:
-    if not shape or x.shape[-len(shape) :] != tuple(shape):
-        raise ValueError("x does not end in the normalised shape")
-    return tuple(range(-len(shape), 0))
 
 
 def _is_like(grad: Tensor, x: Tensor) -> bool:
@@ -75,7 +57,7 @@ def _gradients(
 def _layer_norm(
     x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Results:
-    axes, dtype = _last_axes(x, shape), _parameter_dtype(x, tuple(shape), weight, bias)
+    axes, dtype = last_axes(x, shape), parameter_dtype(x, tuple(shape), weight, bias)
     op = stock_layers.stock_layer_norm
     result, mean, rstd = run(op, x.contiguous(), axes, True, (eps,), (weight, bias))
     return contiguous(result), _as(dtype, mean), _as(dtype, rstd)
@@ -94,18 +76,17 @@ def _layer_norm_backward(
 ) -> Results:
     if not _is_like(grad, x) or (mask[1] and weight is None) or (mask[2] and bias is None):
         return None
-    axes, dtype = _last_axes(x, shape), _parameter_dtype(x, tuple(shape), weight, bias)
+    axes, dtype = last_axes(x, shape), parameter_dtype(x, tuple(shape), weight, bias)
     found = _gradients(x.contiguous(), axes, True, Form.ALONG, mask, grad, mean, rstd, weight)
     return _wanted(found, mask, strides_of(x.shape), dtype)
 
 
 @replaces("_fused_rms_norm", least=1)
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Results:
-    axes, strides = _last_axes(x, shape), strides_of(x.shape)
-    if _parameter_dtype(x, tuple(shape), weight) is not x.dtype or x.stride() != strides:
+    axes, strides = last_axes(x, shape), strides_of(x.shape)
+    if parameter_dtype(x, tuple(shape), weight) is not x.dtype or x.stride() != strides:
         return None
-    if eps is None:
-        eps = torch.finfo(torch.float32 if x.dtype in HALVES else x.dtype).eps
+    eps = rms_eps(x, eps)
     result, rstd = run(stock_layers.stock_rms_norm, x, axes, True, (eps,), (weight,))
     return with_strides(result, strides), contiguous(rstd)
 
@@ -116,7 +97,7 @@ def _rms_norm_backward(
 ) -> Results:
     if not _is_like(grad, x):
         return None
-    axes, dtype = _last_axes(x, shape), _parameter_dtype(x, tuple(shape), weight)
+    axes, dtype = last_axes(x, shape), parameter_dtype(x, tuple(shape), weight)
     found = _gradients(x, axes, True, Form.ALONG, mask, grad, None, rstd, weight)
     return _wanted(found, mask, found[0].stride(), dtype)
 
@@ -138,7 +119,7 @@ def _group_norm(
 ) -> Results:
     if not (x.is_contiguous() or x.dtype in HALVES):  # There PyTorch's kernel is as quick.
         return None
-    strides, dtype = standard_strides(x), _parameter_dtype(x, (channels,), weight, bias)
+    strides, dtype = standard_strides(x), parameter_dtype(x, (channels,), weight, bias)
     if strides is None or not _has_sizes(x, batch, channels, area):
         return None
     op = stock_layers.stock_layer_norm
@@ -160,7 +141,7 @@ def _group_norm_backward(
     groups: int,
     mask: list[bool],
 ) -> Results:
-    strides, dtype = standard_strides(x), _parameter_dtype(x, (channels,), weight)
+    strides, dtype = standard_strides(x), parameter_dtype(x, (channels,), weight)
     if strides is None or not (_is_like(grad, x) and _has_sizes(x, batch, channels, area)):
         return None
     if not (mean.dtype is dtype and mean.shape == rstd.shape == (batch, groups)):
@@ -186,7 +167,7 @@ def _batch_norm(
     if not (training or (x.numel() >= LEAST_IN_INFERENCE and x.dtype in HALVES)):
         return None
     parameters = (weight, bias, running_mean, running_var)
-    strides, dtype = standard_strides(x), _parameter_dtype(x, x.shape[1:2], *parameters)
+    strides, dtype = standard_strides(x), parameter_dtype(x, x.shape[1:2], *parameters)
     if strides is None or (running_mean is None) != (running_var is None):
         return None
     if not training:
@@ -215,7 +196,7 @@ def _batch_norm_backward(
     mask: list[bool],
 ) -> Results:
     centre, spread = (mean, rstd) if training else (running_mean, running_var)
-    strides, dtype = standard_strides(x), _parameter_dtype(x, x.shape[1:2], weight, centre, spread)
+    strides, dtype = standard_strides(x), parameter_dtype(x, x.shape[1:2], weight, centre, spread)
     if strides is None or centre is None or spread is None or not _is_like(grad, x):
         return None
     if training:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ...ops import extremes, moments, products, softmax, stock_layers, sums
 from ...ops.declare import Op, choose
-from .replacements import NEVER, Kernel, replaces
+from ..stock_rules import NEVER
+from .replacements import Kernel, replaces
 from .results import contiguous, run
 
 Dims = list[int] | int | None

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
+from ..stock_rules import HALVES, NEVER
 from .gate import Gate
 
 Kernel = Callable[..., Any]
-HALVES = (torch.float16, torch.bfloat16)
-NEVER = 1 << 62
-"""The threshold where PyTorch's kernel is as quick as ours at every size."""
 _NEVER_TRACED = eval_frame._FrameExecStrategy(
     eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP
 )

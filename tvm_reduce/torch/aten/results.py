@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...ops.declare import Form, Op
 from ...runtime import compiled
+from ..stock_rules import CHANNELS_LAST
 
 Strides = tuple[int, ...]
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(slots=True)
@@ -48,7 +48,7 @@ def standard_strides(x: Tensor) -> Strides | None:
     shape, strides = x.shape, x.stride()
     if x.is_contiguous():
         return strides if strides == strides_of(shape) else None
-    order = _CHANNELS_LAST.get(len(shape))
+    order = CHANNELS_LAST.get(len(shape))
     return strides if order is not None and strides == strides_of(shape, order) else None
 
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ...ops import softmax, stock_layers
 from ...ops.declare import Op
-from .replacements import HALVES, Kernel, replaces
+from ..stock_rules import HALVES
+from .replacements import Kernel, replaces
 from .results import contiguous, run
 
 
