@@ -57,7 +57,7 @@ class Checker:
             if self.connection.poll(self.patience):
                 return self.connection.recv()
             cause = f"No answer in {self.patience:g} seconds."
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             self.process.join()
             code = self.process.exitcode
             cause = f"The process died: {signal.strsignal(-code) if code < 0 else code}."

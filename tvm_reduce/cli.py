@@ -137,7 +137,7 @@ def _is_among(recorded: Op, ops: Sequence[Op]) -> bool:
     )
 
 
-def _print_summary(contests: Sequence["Contest"], stored: int, learnt: int) -> None:
+def _print_summary(contests: Sequence[Contest], stored: int, learnt: int) -> None:
     gains = {
         each: each.default_seconds / each.tuned_seconds
         for each in contests
@@ -193,7 +193,7 @@ def tune(
             else:
                 own.add_workload(calls)
 
-            def show(contest: "Contest") -> None:
+            def show(contest: Contest) -> None:
                 progress.update(bar, description=str(contest), completed=time.monotonic() - start)
 
             def deadline() -> float:

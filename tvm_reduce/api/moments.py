@@ -1,7 +1,5 @@
 """Mean and variance of data that arrives in batches."""
 
-from __future__ import annotations
-
 import io
 import math
 import os

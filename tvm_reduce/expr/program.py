@@ -65,7 +65,7 @@ class Program:
         return [each for each in self.passes if each.when is None and not each.sample]
 
     @cached_property
-    def usual(self) -> tuple["Program", list[Value]]:
+    def usual(self) -> tuple[Program, list[Value]]:
         """The program for outputs that need no conditional pass, and what rules an output out."""
         doubt = next((each.when for each in self.passes if each.when is not None), None)
         if doubt is None:

@@ -4,8 +4,6 @@ A `Value` is one node of a tensor expression with its indices left out. The acce
 supplies them, so one formula serves rows, columns and planes alike.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from enum import IntEnum

@@ -1,7 +1,5 @@
 """How statistics and ops are declared. Annotations say how each argument is laid out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -22,10 +22,10 @@ class Selection(NamedTuple):
     kept: Value | None = None  # None for all
     weight: Value | None = None  # as given, so also where an element is left out
 
-    def only(self, condition: Value) -> "Selection":
+    def only(self, condition: Value) -> Selection:
         return self._replace(kept=condition if self.kept is None else self.kept & condition)
 
-    def without_nan(self, x: Value) -> "Selection":
+    def without_nan(self, x: Value) -> Selection:
         return self.only(~isnan(x))
 
     def filled(self, term: Value, neutral: Value | float) -> Value:

@@ -45,17 +45,17 @@ class Stage(NamedTuple):
         return [name for name in own if self.op.arguments[name].broadcasts]
 
     @property
-    def partial(self) -> "Stage":
+    def partial(self) -> Stage:
         """The stage that reduces the same input to a state."""
         assert self.op.statistic
         return self._replace(op=OPS[self.op.statistic.name].given(*self.op.words))
 
     @property
-    def finish(self) -> "Stage":
+    def finish(self) -> Stage:
         return self._replace(part="finish")
 
     @property
-    def apply(self) -> "Stage":
+    def apply(self) -> Stage:
         return self._replace(part="apply")
 
 

@@ -54,7 +54,7 @@ class Node(NamedTuple):
         return [*own, *(f"fed {each.name}" for each in carried)]
 
     @property
-    def links(self) -> dict[str, tuple["Node", list[int]]]:
+    def links(self) -> dict[str, tuple[Node, list[int]]]:
         """The nodes that it may need, each with its picks from these arrays and a new state."""
         stage, names = self.stage, self.names
         links: dict[str, tuple[Node, dict[str, int]]] = {}

@@ -125,7 +125,7 @@ class Loader:
             if key not in _loaded:
                 try:
                     path = library_path(kernel, decisions, self.settings)
-                except (CannotBuild, OSError):
+                except CannotBuild, OSError:
                     if description.prebuilt:
                         return UNAVAILABLE
                     raise

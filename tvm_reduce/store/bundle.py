@@ -1,7 +1,5 @@
 """Bundles: an exported library for each target, in a folder that can be moved."""
 
-from __future__ import annotations
-
 import json
 from importlib.util import find_spec
 from pathlib import Path
@@ -82,7 +80,7 @@ def read_targets(folder: Path) -> dict[str, Bundle]:
                 f"{folder} has bundle format {manifest['format']}; upgrade tvm_reduce to read it"
             )
         return {name: _target(folder, name, each) for name, each in manifest["targets"].items()}
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST}") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BundleError(f"{folder / MANIFEST} is damaged: {error!r}") from None

@@ -58,7 +58,7 @@ def read(path: Path, kind: str) -> Iterator[Record]:
                 record = Record(
                     **{name: fields[name] for name in fields.keys() & Record.__dataclass_fields__}
                 )
-            except (ValueError, AttributeError, TypeError):
+            except ValueError, AttributeError, TypeError:
                 continue
             if (
                 fields.get("format") == FORMAT

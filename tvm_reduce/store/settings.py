@@ -1,7 +1,5 @@
 """What this process builds for, and which decisions it uses."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

@@ -101,7 +101,7 @@ class Worker:
         received = process.exchange(pickle.dumps((function, arguments)), timeout, if_slow)
         try:
             succeeded, answer = pickle.loads(received[1:])
-        except (EOFError, pickle.UnpicklingError):
+        except EOFError, pickle.UnpicklingError:
             status = process.stop()
             if reused and not received:  # It ended before this call, which is not to blame.
                 return self.call(function, *arguments, timeout=timeout, if_slow=if_slow)

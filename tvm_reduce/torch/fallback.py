@@ -61,7 +61,7 @@ def attempt(fused: Callable[..., Any], *arguments: Any) -> Any:
     """None if `fused` declines or refuses. The stock code then has the result, or the error."""
     try:
         return fused(*arguments)
-    except (ValueError, TypeError, IndexError):
+    except ValueError, TypeError, IndexError:
         return None
 
 

@@ -89,7 +89,7 @@ class _Reader:
                 return f"({first} if {self.value(test)} else {second})"
         raise _Unreadable
 
-    def _with(self, names: dict[str, str]) -> "_Reader":
+    def _with(self, names: dict[str, str]) -> _Reader:
         if any(len(each) > _LONGEST for each in names.values()):
             raise _Unreadable
         return _Reader(self.names | names, self.module, self.owner, self.function)
@@ -159,7 +159,7 @@ def _read(module: Any, name: str, arguments: Sequence[str], after: type | None =
 def formula_of(module: torch.nn.Module) -> str | None:
     try:
         return _read(module, "forward", ["x"])
-    except (_Unreadable, SyntaxError, RecursionError):
+    except _Unreadable, SyntaxError, RecursionError:
         return None
 
 

@@ -28,10 +28,10 @@ class _Logits:
     def __init__(self, stored: Tensor, dtype: torch.dtype) -> None:
         self.stored, self.dtype, self.device = stored, dtype, stored.device
 
-    def float(self) -> "_Logits":
+    def float(self) -> _Logits:
         return _Logits(self.stored, torch.float32)
 
-    def view(self, *shape: Any) -> "_Logits":
+    def view(self, *shape: Any) -> _Logits:
         return _Logits(self.stored.view(*shape), self.dtype)
 
     def converted(self) -> Tensor:

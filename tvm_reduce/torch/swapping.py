@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -13,7 +13,6 @@ from .model_losses import fused_loss, loss_of
 from .model_norms import fused_for
 from .modules import REPLACEMENTS
 
-Model = TypeVar("Model", bound=nn.Module)
 _NORM_NAME = re.compile(r"norm(?!al(?!i[sz]))|softm(ax|in)", re.IGNORECASE)
 _NORM_CALLS = {"rsqrt", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
 
@@ -63,7 +62,7 @@ def _replacement(module: nn.Module) -> type | str:
     return f"the source of {stock.__name__}.forward is missing, or is not a known formula"
 
 
-def accelerate(model: Model) -> Model:
+def accelerate[Model: nn.Module](model: Model) -> Model:
     """Swap the normalisation, softmax and loss modules in place, and return `model`.
 
     Only each module's class changes, so its parameters, buffers and hooks stay as they are.

@@ -56,7 +56,7 @@ def _examples(trials: Iterable[Record]) -> list[Array]:
             timings = np.array(timings_of(trial), float)
             task = Task(*trial.task.split("/"))
             rows = features(task, trial.traits or {}, timings[:, :-1].tolist(), trial.decisions)
-        except (ValueError, TypeError, KeyError, IndexError, AttributeError):
+        except ValueError, TypeError, KeyError, IndexError, AttributeError:
             continue  # It failed, is damaged, or is of a task that no longer exists.
         found.append(np.column_stack([rows, np.log(timings[:, -1]).clip(-_FARTHEST, _FARTHEST)]))
     return [each for each in found if not np.isinf(each).any() and np.isfinite(each[:, -1]).all()]

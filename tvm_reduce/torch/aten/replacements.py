@@ -52,9 +52,9 @@ def choosing(replacement: Replacement, stock: Kernel) -> Kernel:
             try:
                 if (results := ours(first, *rest, **keywords)) is not None:
                     return results
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 pass  # PyTorch either takes these arguments, or has its own error for them.
-            except (RuntimeError, OSError):
+            except RuntimeError, OSError:
                 least[first.dtype] = NEVER  # Each further try to build a kernel would be slow.
         return stock(first, *rest, **keywords)
 
