@@ -21,8 +21,8 @@ gate = Extension("tvm_reduce.torch.aten.gate", ["tvm_reduce/torch/aten/gate.py"]
 launcher = Extension(
     "tvm_reduce.runtime.launch",
     ["tvm_reduce/runtime/launch.c"],
-    extra_compile_args=["-fopenmp"],
-    extra_link_args=["-fopenmp"],
+    depends=["tvm_reduce/runtime/modes.h", "tvm_reduce/runtime/process.h"],
+    libraries=["dl", "pthread"],
 )
 setup(
     ext_modules=[

@@ -39,6 +39,8 @@ class Columns(Tile):
         self, sweep: Pass, plane: Expr, top: Expr, rows: Expr, step: Expr, first: Expr, last: Expr
     ) -> None:
         width, ways = self.lanes * self.decisions["vectors"], self.decisions["rows"]
+        if self.is_crowded(sweep):
+            width, ways = self.lanes, 1
         start, types = cursor(), fold_types(sweep)
         row = te.reduce_axis((index(0), rows), "row")
 

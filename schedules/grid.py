@@ -32,7 +32,7 @@ class Grid(ABC):
     def __init__(self, kernel: Kernel | Copy, cpu: Cpu) -> None:
         self.kernel, self.program, self.cpu = kernel, kernel.program, cpu
         self.nest = Nest()
-        self.memory = Memory(lead=self.program.arrays[0].name, fences="avx512f" in cpu.flags)
+        self.memory = Memory(cpu, lead=self.program.arrays[0].name)
         self.roles = {operand.name: operand.role for operand in self.program.arrays}
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Grid(ABC):
                 self.run()
             self.nest.add(_block("tile", kept_rolled(tirx.SeqStmt(steps))))
         body = self.nest.body()
-        if "avx512_bf16" in self.cpu.flags:
+        if self.cpu.rounds_to_bfloat16:
             body = with_native_rounding(body, self.memory.helpers)
         helpers = tvm.ir.StringImm("\n".join([ROLLED, *self.memory.helpers.values()]))
         body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, without_variables(body))

@@ -6,6 +6,7 @@ shuffles that fold their lanes. Planes are rows with a second, outer reduced axi
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import tvm_ffi
@@ -14,9 +15,11 @@ from tvm import te, tirx
 from ..codegen.expressions import Expr, index, neutral
 from ..codegen.nest import Buffer, Stmt, sequence
 from ..codegen.stages import factored, merge_lanes, schedule_of, span, substitute, vectorize
+from ..dtypes import ITEMSIZE
 from ..expr.program import Pass
+from ..kernel import PLANES, POSITION
 from .grid import ceil_div
-from .space import CHAIN
+from .space import CHAIN, NONE, lanes_for
 from .tile import ALWAYS, Place, Tile, fold_types, reduced_folds
 
 
@@ -36,29 +39,59 @@ class Rows(Tile):
     across_outputs = False
 
     def fold(self, sweep: Pass) -> None:
-        rows = self.decisions["rows"]
-        width = self.lanes * (1 if sweep.sample else self.decisions["vectors"])
+        rows, lanes = self.decisions["rows"], self._lanes_in(sweep)
+        width = lanes * (1 if sweep.sample or self.is_crowded(sweep) else self.decisions["vectors"])
         single = self._sample() if sweep.sample else self._single_block(width)
         with self.nest.loop("group", ceil_div(self.outputs, rows)) as group:
             first_row = self.nest.let("first_row", group * rows)
             own = [self._row(first_row + row) for row in range(rows)]
-            with self.holding([fold.args[0] for fold in sweep.folds], own):
+            with self.holding(sweep.terms, own):
                 for block, first, last in (
                     [(single, ALWAYS, ALWAYS)] if single else self._blocks(width)
                 ):
-                    results = self._fold_block(sweep, first_row, width, block)
-                    self.accumulate(sweep, results, span(first_row, rows), first, last)
+                    with self._unless_found(sweep, first_row, block, first, width):
+                        results = self._fold_block(sweep, first_row, width, block)
+                        self.accumulate(sweep, results, span(first_row, rows), first, last)
+
+    def _lanes_in(self, sweep: Pass) -> int:
+        """A search for bytes counts in int32, but finds their extreme a whole vector at a time."""
+        is_narrow = all(ITEMSIZE[term.dtype] < 4 for term in sweep.terms)
+        return lanes_for(sweep.terms, self.cpu) if is_narrow and self.has_planes else self.lanes
+
+    def _unless_found(
+        self, sweep: Pass, first_row: Expr, block: Block, is_first: Expr, width: int
+    ) -> AbstractContextManager[None]:
+        """A search of one row for a first position passes over blocks that lie after a find.
+
+        Where the data has to be prefetched, this second pass is too small a share to matter.
+        """
+        is_alone_in_cache = (self.decisions["rows"], self.decisions["prefetch"]) == (1, NONE)
+        if not (is_alone_in_cache and sweep.finds_first):
+            return nullcontext()
+        plane_step, step = self.strides[POSITION][PLANES:]
+        spans = ((block.planes - 1) * plane_step, (block.vectors * width + block.rest - 1) * step)
+        lowest = self.offset(POSITION, Place(index(0), block.plane, block.position))
+        lowest += sum(tirx.min(each, index(0)) for each in spans)
+        found = self.stored[sweep.folds[0]][first_row].astype("int64")
+        return self.nest.when(tirx.any(is_first, lowest < found))
 
     def _row(self, number: Expr) -> Expr:
         """A last, short group repeats its last row."""
         return tirx.min(number, self.outputs - 1)
 
-    def _without_repeats(self, rows: Stmt, first_row: Expr, sweep: Pass) -> Stmt:
+    def _without_repeats(self, stage: Stmt, first_row: Expr, sweep: Pass) -> Stmt:
         """A pass that writes may be writing over x, so it must not read a row twice."""
-        if self.decisions["rows"] == 1 or all(f.args[0] is not self.waiting for f in sweep.folds):
-            return rows
-        guarded = tirx.IfThenElse(first_row + rows.loop_var < self.outputs, rows.body, None)
-        return tirx.For(rows.loop_var, rows.min, rows.extent, rows.kind, guarded)
+        writes = self.waiting in sweep.terms
+        if self.decisions["rows"] == 1 or not (writes or self.is_crowded(sweep)):
+            return stage
+
+        def on_loop(loop: Stmt) -> Stmt:
+            if loop.loop_var.name != "row":
+                return loop
+            guarded = tirx.IfThenElse(first_row + loop.loop_var < self.outputs, loop.body, None)
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, guarded)
+
+        return tvm_ffi.structural_map(stage, (tirx.For, on_loop))
 
     def _single_block(self, width: int) -> Block | None:
         """The whole row, if it is known to be one block."""
@@ -130,20 +163,21 @@ class Rows(Tile):
         sch = schedule_of(te.compute((index(rows),), folded, "fold"))
         partial = sch.rfactor(sch.get_loops(sch.get_sblock("fold"))[-1], factor_axis=1)
         row_loop, plane_loop, step_loop, lane_loop = sch.get_loops(partial)
-        sch.reorder(plane_loop, step_loop, row_loop, lane_loop)
+        in_turn = self.is_crowded(sweep)  # The rows then share only the folding of their lanes.
+        if not in_turn:
+            sch.reorder(plane_loop, step_loop, row_loop, lane_loop)
         sch.unroll(row_loop)
-        vectorize(sch, lane_loop, self.lanes)
-        sch.decompose_reduction(partial, plane_loop)
+        vectorize(sch, lane_loop, self._lanes_in(sweep))
+        sch.decompose_reduction(partial, row_loop if in_turn else plane_loop)
 
         def peel(loop: Stmt) -> Stmt:
             """Only the last step needs its mask."""
             if not loop.extent.same_as(steps):
                 return loop
-            body = self._without_repeats(loop.body, first_row, sweep)
-            full = substitute(body, {valid: tirx.const(width, "int32")})
+            full = substitute(loop.body, {valid: tirx.const(width, "int32")})
             full = self.memory.access(full, None, self.prefetch_in(sweep))
             last = substitute(
-                body, {valid: block.rest.astype("int32"), loop.loop_var: block.vectors}
+                loop.body, {valid: block.rest.astype("int32"), loop.loop_var: block.vectors}
             )
             last = self.memory.access(last, block.rest, self.prefetch_in(sweep))
             return sequence(
@@ -156,7 +190,8 @@ class Rows(Tile):
         homes: list[Buffer] = [
             self.nest.registers("partial", dtype, rows * width) for _, dtype in types
         ]
-        self.nest.add(tvm_ffi.structural_map(factored(sch, homes), (tirx.For, peel)))
+        stage = self._without_repeats(factored(sch, homes), first_row, sweep)
+        self.nest.add(tvm_ffi.structural_map(stage, (tirx.For, peel)))
         starts = range(0, rows * width, width)
         return [
             merge_lanes(
@@ -174,6 +209,10 @@ class MediumRows(Rows):
     """Rows of a few vectors, for which the loops over blocks would cost more than the data."""
 
     has_planes = False
+
+    def is_crowded(self, sweep: Pass) -> bool:
+        """One row at a time, the constants would be loaded anew for each."""
+        return False
 
     def _single_block(self, width: int) -> Block:
         vectors = self.nest.let("vectors", tirx.truncdiv(self.length, width))

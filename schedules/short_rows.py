@@ -60,7 +60,9 @@ class ShortRows(Columns):
 
     def across(self, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
         self.nest.add(tirx.Bind(start, index(0)))
-        step(self.outputs) if self.masks_are_free else self._whole_or_masked(step)
+        step(self.outputs)
+
+    across_with_masks = across
 
     def fold(self, sweep: Pass) -> None:
         self.sampled = self.length

@@ -3,12 +3,13 @@
 The planner needs them too, so this module does not import TVM.
 """
 
+from collections.abc import Iterable
 from functools import cache
 
 from ..cpu import Cpu
 from ..dtypes import FLOATS, ITEMSIZE
 from ..expr.program import Program, Role
-from ..expr.values import Level
+from ..expr.values import Level, Value
 from ..kernel import PLANNER, REVISION, TILE_CAPACITY, Decisions, Task
 from ..ops.declare import OPS, op_named
 from ..ops.stages import Stage
@@ -201,8 +202,11 @@ def capacity_of(stage: Stage) -> int:
     return TILE_CAPACITY // (2 if is_crowded or "weights" in stage.op.words else 1)
 
 
-def lanes_of(program: Program, cpu: Cpu) -> int:
-    """How many of the widest values in the program's usual passes fill a vector."""
-    terms = [fold.args[0] for sweep in program.sweeps for fold in sweep.folds]
-    terms += [v for v in program.values if v.level is Level.ELEMENT and not program.sweeps]
+def lanes_for(terms: Iterable[Value], cpu: Cpu) -> int:
+    """How many of the widest of these fill a vector."""
     return cpu.vector_bytes // max(ITEMSIZE[term.dtype] for term in terms)
+
+
+def lanes_of(program: Program, cpu: Cpu) -> int:
+    terms = [term for sweep in program.sweeps for term in sweep.terms]
+    return lanes_for(terms or (v for v in program.values if v.level is Level.ELEMENT), cpu)

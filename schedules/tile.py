@@ -19,7 +19,7 @@ from ..codegen.nest import Buffer, Stmt, cursor
 from ..codegen.stages import elementwise, span
 from ..cpu import Cpu
 from ..expr.program import Pass, Program, Role
-from ..expr.values import Level, Value, const, walk, where
+from ..expr.values import Level, Value, const, walk, where, with_plain_zero
 from ..kernel import (
     KEPT,
     LENGTH,
@@ -67,7 +67,6 @@ class Tile(Grid):
         super().__init__(kernel, cpu)
         self.decisions, self.fixed, self.fixed_length = decisions, kernel.fixed, kernel.length
         self.lanes = lanes_of(self.program, cpu)
-        self.masks_are_free = "avx512bw" in cpu.flags
         self.stored: dict[Value, Buffer] = {}
         self.held: dict[Value, Buffer] = {}
         self.sampled: Expr = None
@@ -107,7 +106,7 @@ class Tile(Grid):
         self.stored |= {fold: self.tile_array(fold.dtype) for fold in sweep.folds}
 
     def _prepare_and_fold(self, sweep: Pass) -> None:
-        self._prepare(fold.args[0] for fold in sweep.folds)
+        self._prepare(sweep.terms)
         with self.nest.reusing_stack():
             self.carries = {
                 fold: self.tile_array("float64")
@@ -140,6 +139,14 @@ class Tile(Grid):
                 self._prepare([value])
                 self.map(name, value)
 
+    def is_crowded(self, sweep: Pass) -> bool:
+        """Whether its constants, as those of `exp` do, leave registers for one accumulator only.
+
+        LLVM would reload them in every step, which takes half as long again.
+        """
+        below = walk(sweep.terms, stop=lambda value: value.level < Level.ELEMENT)
+        return self.cpu.has_few_registers and sum(v.level is Level.UNIFORM for v in below) >= 8
+
     def tile_array(self, dtype: str) -> Buffer:
         return self.nest.stack_array("per_output", dtype, capacity_of(self.kernel.stage))
 
@@ -161,10 +168,12 @@ class Tile(Grid):
         return self.memory.arrays[name][self.offset(name, at) + (0 if spread else at.lane)]
 
     def term(self, fold: Value, at: Place) -> Expr:
-        term = self.express(fold.args[0], at, in_fold=True)
-        return (
-            copied_to(self.element(self.result, at), term) if fold.args[0] is self.waiting else term
-        )
+        term = fold.args[0]
+        if term is self.waiting:
+            return copied_to(self.element(self.result, at), self.express(term, at, in_fold=True))
+        if fold.detail[0] == "add" and not self.cpu.has_masks:
+            term = with_plain_zero(term)
+        return self.express(term, at, in_fold=True)
 
     def express(self, root: Value, at: Place, in_fold: bool = False) -> Expr:
         per_output = root.level < Level.ELEMENT or self.across_outputs
@@ -231,7 +240,7 @@ class Tile(Grid):
             for stage in stages:
                 self.nest.add(self.memory.access(stage, valid))
 
-        self.across(self.lanes, start, step)
+        self.across_with_masks(self.lanes, start, step)
 
     def _per_output(self, targets: Sequence[tuple[Value, Buffer]]) -> None:
         if targets:
@@ -264,14 +273,18 @@ class Tile(Grid):
                 tirx.BufferStore(seen, seen[only] | anywhere(found).astype("int32"), only)
             )
 
-        self.across(lanes, start, step)
+        self.across_with_masks(lanes, start, step)
         return seen[only] > 0
 
     def across(self, width: int, start: Expr, step: Callable[[Expr | None], None]) -> None:
         """Step `start` over the tile's outputs; `step` is told how many lanes are valid."""
-        if not self.masks_are_free:
+        if self.cpu.has_masks:
+            self.across_with_masks(width, start, step)
+        else:
             stride_over(self.nest, self.outputs, width, start, step)
-            return
+
+    def across_with_masks(self, width: int, start: Expr, step: Callable[[Expr], None]) -> None:
+        """Half the code, for steps that are too rare for their masks to cost much."""
         with self.nest.loop("group", ceil_div(self.outputs, width)) as group:
             self.nest.add(tirx.Bind(start, group * width))
             step(self.nest.let("valid", self.outputs - start))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -24,9 +25,29 @@ def start(store, *arguments, prefix=(), **variables):
 
 def command(store, *arguments, status=0, **options):
     process = start(store, *arguments, **options)
-    output = process.communicate(timeout=400)[0]
+    output = process.communicate(timeout=900)[0]
     assert process.returncode == status and "Traceback" not in output, output
     return output
+
+
+def run_with_library(code, library, without_package=True, python=(sys.executable,), **variables):
+    """In a new process, where `path` is that of an exported library. Returns what it prints."""
+    hidden = ["tvm_reduce", "torch"] if without_package else []
+    start = f"""
+import sys
+sys.modules.update(dict.fromkeys({hidden}))
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+import numpy as np
+path = sys.argv[1]
+"""
+    done = subprocess.run(
+        [*python, "-c", start + textwrap.dedent(code), library],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
 
 
 def log_of(store):

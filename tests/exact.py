@@ -13,7 +13,7 @@ def axes_of(x, axis):
     return (
         tuple(range(x.ndim))
         if axis is None
-        else tuple(sorted(np.atleast_1d(axis).astype(int) % x.ndim))
+        else tuple(sorted(int(each) % x.ndim for each in np.atleast_1d(axis)))
     )
 
 

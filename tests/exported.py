@@ -5,7 +5,7 @@ import types
 from collections import namedtuple
 
 import numpy as np
-import tvm
+import tvm_ffi
 
 MinMax = namedtuple("MinMax", "min max")
 
@@ -16,7 +16,7 @@ def _result(x, axis, dtype=None):
 
 
 def install(path):
-    library, own = tvm.runtime.load_module(path), types.ModuleType("tvm_reduce")
+    library, own = tvm_ffi.load_module(path), types.ModuleType("tvm_reduce")
 
     def call(name, *arguments, results):
         library[name](*arguments, *results)
@@ -27,15 +27,25 @@ def install(path):
             name, x, axis, *scalars, results=[_result(x, axis, dtype) for _ in range(count)]
         )
 
+    def index(name):
+        """An export gives -1 where the package raises."""
+
+        def find(x, axis):
+            if (found := reduction(name, dtype="int64")(x, axis)).min() < 0:
+                raise ValueError("x has an all-NaN slice")
+            return found
+
+        return find
+
     def mapping(name, x, *arguments):
         return call(name, x, *arguments, results=[np.empty_like(x)])
 
     plain = "sum prod mean max min logsumexp nansum nanmean nanmax nanmin"
-    whole_numbers = "argmax argmin nanargmax nanargmin nancount"
     functions = {
         **{name: reduction(name) for name in plain.split()},
         **{name: reduction(name, 0.0) for name in ("var", "std", "nanvar", "nanstd")},
-        **{name: reduction(name, dtype="int64") for name in whole_numbers.split()},
+        **{name: index(name) for name in ("argmax", "argmin", "nanargmax", "nanargmin")},
+        "nancount": reduction("nancount", dtype="int64"),
         **{
             name: lambda x, axis, name=name: mapping(name, x, axis)
             for name in ("softmax", "log_softmax")

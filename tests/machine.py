@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from numpy._core._multiarray_umath import _ARRAY_API
+from views import MARKER
 
 from tvm_reduce.kernel import PLANNER
 from tvm_reduce.runtime import compiled
@@ -17,8 +18,6 @@ from tvm_reduce.schedules.space import defaults, space
 from tvm_reduce.store import settings
 from tvm_reduce.torch import tensors
 
-MARKER = 0x5A
-"""As every byte of an element, it gives a large finite number in any dtype."""
 _SET_HANDLER = 304  # PyDataMem_SetHandler's place in NumPy's C API.
 _CAPSULE_NAME = b"mem_handler"
 

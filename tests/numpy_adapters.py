@@ -44,7 +44,7 @@ def _refusal(name, x, options):
         return "Complex numbers"
     if any(each.char == "g" for each in dtypes):
         return "`longdouble`"
-    if any(each.kind in "OUSmM" for each in dtypes):
+    if any(each.kind in "OUSTVmM" for each in dtypes):
         return "Objects, strings, dates or durations"
     if np.ma.isMaskedArray(x) and type(options.get("out")) is np.ndarray:
         return "A plain `out` for a masked result"

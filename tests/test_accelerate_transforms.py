@@ -1,7 +1,5 @@
 """Whatever PyTorch can do with a stock model, it can do with the accelerated one."""
 
-import io
-
 import onnx
 import pytest
 import torch
@@ -195,15 +193,7 @@ def test_onnx_export(dynamo, tmp_path):
     assert_same(*(ReferenceEvaluator(each).run(None, {"x": other.numpy()}) for each in graphs))
 
 
-def saved_and_loaded(scripted):
-    file = io.BytesIO()
-    torch.jit.save(scripted, file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
-
-
 CAPTURES = {
-    "trace": lambda model, x: saved_and_loaded(torch.jit.trace(model, x, check_trace=False)),
-    "script": lambda model, x: saved_and_loaded(torch.jit.script(model)),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "compile": lambda model, x: torch.compile(

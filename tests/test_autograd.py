@@ -196,6 +196,12 @@ def test_compiled_without_graph_breaks():
             assert compiled(*inputs) == model(*inputs)
 
 
+def test_a_public_function_can_be_compiled_by_itself():
+    x = torch.arange(12.0).view(3, 4) ** 2
+    compiled = torch.compile(tr.var, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, 1), tr.var(x, 1))
+
+
 def test_compiled_by_inductor_in_channels_last():
     def model(x, *parameters):
         return tr.batch_norm(x.relu(), *running(x), *parameters, training=True) * x

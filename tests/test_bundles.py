@@ -46,9 +46,9 @@ def bundle(built, tmp_path):
     return shutil.copytree(built, tmp_path / 'it\'s "moved"')
 
 
-def edit_manifest(bundle, **changes):
+def edit_manifest(bundle, target="x86-64-v3", **changes):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["targets"]["x86-64-v3"] |= changes
+    manifest["targets"][target] |= changes
     (bundle / "manifest.json").write_text(json.dumps(manifest))
 
 
@@ -86,10 +86,7 @@ print(tr.explain(tr.var, x).cpu)"""
 
 def test_the_best_target_is_chosen_and_a_workload_is_covered(bundle, python, tmp_path):
     (tmp_path / "calls.json").write_text('{"calls": [{"op": "sum", "shape": [5, 6]}]}')
-    targets = (
-        "--target=x86-64-v4",
-        "--target=bdver4",
-    )  # The second has instructions that no newer CPU has.
+    targets = ("--target=x86-64-v4", "--target=x86-64-v2")
     command(
         os.environ["TVM_REDUCE_CACHE"],
         "build",
@@ -99,6 +96,8 @@ def test_the_best_target_is_chosen_and_a_workload_is_covered(bundle, python, tmp
         "--output",
         bundle,
     )
+    # No newer CPU has the last of these.
+    edit_manifest(bundle, "x86-64-v2", flags=[*host().flags, "xop"])
     assert open_bundle(bundle).cpu.name == host().level
     if host().level == "x86-64-v4":
         code = f"tr.load({str(bundle)!r}); print(tr.sum(np.ones((700, 900), 'float32'), 0)[0])"
@@ -190,7 +189,7 @@ def test_gradients_dask_and_moments_need_no_compiler(tmp_path, python):
 def installed(tmp_path_factory):
     """A folder into which pip has installed a wheel of kernels."""
     folder = tmp_path_factory.mktemp("wheel")
-    options = ("--op=max", "--dtype=uint8", "--target=x86-64-v2", "--target=bdver4")
+    options = ("--op=max", "--dtype=uint8", "--target=x86-64-v2")
     command(os.environ["TVM_REDUCE_CACHE"], "build", *options, "--wheel", folder)
     (wheel,) = folder.glob("tvm_reduce_kernels-*.whl")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target"]

@@ -23,6 +23,7 @@ from tvm_reduce.building import tables
 from tvm_reduce.ops.declare import FUNCTIONS, OPS, Form
 from tvm_reduce.runtime import descriptions, loading, signatures
 from tvm_reduce.runtime.dispatch import Site
+from tvm_reduce.runtime.keywords import resolve
 from tvm_reduce.runtime.plans import bind, phantom, plan_of
 from tvm_reduce.schedules import space
 
@@ -144,7 +145,7 @@ def test_only_a_terminal_is_told_of_a_slow_build(python, store, tmp_path):
 def test_signatures_help_and_pickles():
     names = "x axis correction ddof keepdims out dtype where weights"
     assert list(inspect.signature(tr.var).parameters) == names.split()
-    assert "var(x" in pydoc.render_doc(tr.var, renderer=pydoc.plaintext)
+    assert "var(\n    x:" in pydoc.render_doc(tr.var, renderer=pydoc.plaintext)
     assert "The variance" in pydoc.render_doc(tr, renderer=pydoc.plaintext)
     assert tr.var(x=[1, 3], axis=0) == 1
     assert all(
@@ -202,7 +203,7 @@ def test_the_planner_and_the_schedules_share_their_constants():
         signatures: "MOST_ARRAYS MOST_SCALARS NAME_BYTES",
         descriptions: "SHORT_VARIANTS VARIANTS",
         loading: "UNAVAILABLE",
-        tables: "MOST_PARAMETERS MOST_CHOICES MOST_WORDS MOST_FLAGS USAGE_BYTES",
+        tables: "MOST_PARAMETERS MOST_CHOICES MOST_WORDS USAGE_BYTES",
     }
     for module, names in shared.items():
         for name in names.split():
@@ -254,3 +255,12 @@ def test_plans_for_huge_arrays_keep_the_memory_promise(name):
                 allowed = x.nbytes / 100 + 2**20  # A failure must not try to print x.
                 assert plan.scratch_bytes <= allowed, (shape, strides, axis, dtype)
                 assert len(plan.launches) < 2000
+
+
+def test_gathered_weights_under_many_outputs_keep_the_memory_promise():
+    shape = (100, 1_000_000, 7)
+    x, weights = phantom(shape, None, "float16"), phantom(shape, (0, 14, 2), "float32")
+    op, _, operands, _ = resolve(OPS["logsumexp"], x, None, None, None, weights, None, 1)
+    allowed = x.nbytes / 100 + 2**20
+    plan = plan_of(Site(op, x, 1, False, None, (), operands))
+    assert plan.scratch_bytes <= allowed

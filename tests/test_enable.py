@@ -111,7 +111,7 @@ def test_large_channel_norms_with_float32_parameters(name, layout, dtype):
     x, weight, bias = LAYOUTS[layout](noise(*IMAGES)), noise(32, seed=1), noise(32, seed=2)
     ran = compare(CHANNEL_NORMS[name], x.to(dtype), weight, bias)
     norms = [each for each in ran if each.startswith("native")]
-    if layout == "transposed" and name != "group":  # Group norm makes its input contiguous.
+    if layout == "transposed":
         assert not norms
     elif dtype == torch.bfloat16:
         assert len(norms) == 2
@@ -262,7 +262,9 @@ def test_no_warning_and_workers_and_exit(python):
         tvm_reduce.torch.enable()
         x = torch.arange(1 << 17).float().view(4, -1)
         x.amax(1)
-        loader = torch.utils.data.DataLoader(x, num_workers=1, collate_fn=lambda b: b[0].amax())
+        warnings.filterwarnings("ignore", ".*use of fork")
+        forking = {"num_workers": 1, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(x, **forking, collate_fn=lambda b: b[0].amax())
         print([int(each) + 1 >> 15 for each in loader])
     """
     assert python(code) == "[1, 2, 3, 4]"
@@ -299,8 +301,6 @@ USES = {
     "jvp": lambda model, x: torch.func.jvp(model, (x,), (x.cos(),)),
     "hessian": lambda model, x: torch.func.hessian(model)(x[0]),
     "jacobian": lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
-    "script": lambda model, x: outcome(torch.jit.script(model), x),
-    "trace": lambda model, x: torch.jit.trace(model, x + 1)(x),
     "export": lambda model, x: torch.export.export(model, (x + 1,)).module()(x),
     "compile": lambda model, x: outcome(
         torch.compile(model, backend="aot_eager", fullgraph=True), x

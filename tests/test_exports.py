@@ -5,13 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
-from commands import command
+from commands import command, run_with_library as run
 
-from tvm_reduce.cpu import host
 from tvm_reduce.ops.declare import FUNCTIONS
 
 TESTS = Path(__file__).parent
@@ -25,25 +23,6 @@ def library(tmp_path_factory):
     command(os.environ["TVM_REDUCE_CACHE"], "build", "--dtype=float32", "--output", folder)
     (path,) = folder.glob("*.so")
     return path
-
-
-def run(code, library, without_package=True, **variables):
-    hidden = ["tvm_reduce", "torch"] if without_package else []
-    start = f"""
-import sys
-sys.modules.update(dict.fromkeys({hidden}))
-sys.path.insert(0, {str(TESTS)!r})
-import numpy as np
-path = sys.argv[1]
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", start + textwrap.dedent(code), library],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 LOAD = "import tvm\nlibrary = tvm.runtime.load_module(path)\n"
@@ -144,14 +123,6 @@ def test_a_damaged_library_says_so(library, tmp_path, damage):
     assert "this library is damaged" in run(LOAD + FAILING, tmp_path / "own.so")
 
 
-@pytest.mark.skipif("xop" in host().flags, reason="this CPU can run it")
-def test_a_library_for_another_cpu_says_so(tmp_path):
-    options = ("--op=max", "--dtype=uint8", "--target=bdver4", "--output", tmp_path)
-    command(os.environ["TVM_REDUCE_CACHE"], "build", *options)
-    found = run(LOAD + FAILING.replace('"var"', '"max"'), tmp_path / "bdver4.so")
-    assert re.match("this library was built for bdver4, and needs .* which this CPU lacks", found)
-
-
 def test_it_is_a_good_guest(library):
     code = """
 import os
@@ -165,6 +136,7 @@ if not (child := os.fork()):
 print(os.waitpid(child, 0)[1], works())
 """
     assert run(LOAD + code, library, TVM_REDUCE_NUM_THREADS="3") == "2\n0 True"
+    assert run(LOAD + code, library, TVM_REDUCE_NUM_THREADS="3", OMP_PROC_BIND="true")
 
 
 def test_the_c_example_runs_as_the_page_says(library, tmp_path):

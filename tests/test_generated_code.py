@@ -41,7 +41,35 @@ def test_loops_are_vectorised_and_call_nothing(python, target, register):
         assert target == "x86-64-v4" or "%zmm" not in text, name
 
 
-@pytest.mark.skipif("avx2" not in host().flags, reason="needs AVX2")
+def test_arm_loops_are_neon_and_call_nothing(python):
+    kernels = python(ASSEMBLY.format("neoverse-n1")).split("KERNEL")[1:]
+    assert len(kernels) == 42
+    for text in kernels:
+        name = text.split()[0]
+        assert re.search(r"\b(fadd|fmla|fcmgt)\s+v\d+\.(4s|2d)", text), name
+        assert not re.search(r"\bblr?\s|\bz\d+\.", text), name
+        loops = re.findall(r"(\.LBB\w+):((?:(?!\.LBB\w+:).)*?\sb\.\w+\s+\1)\n", text, re.DOTALL)
+        assert loops or "short_rows" in name, name
+        for _, loop in loops:
+            assert re.search(r"\b[qd]\d+|\bv\d+\.", loop), name
+            assert not re.search(r"\}\[\d+\], \[", loop), name
+
+
+def test_a_model_gets_only_the_extensions_that_the_cpu_shows(python):
+    code = """
+        from tvm.target import codegen
+        from tvm_reduce.codegen.library import describe, llvm_target
+        from tvm_reduce.cpu import host
+        for name in ("sierraforest", "arrowlake"):
+            print(describe(name).flags - describe("x86-64-v3").flags)
+        print("-egpr" in llvm_target(describe("diamondrapids")).mattr)
+        codegen.llvm_get_system_cpu = lambda: "generic"
+        print(llvm_target(host()).mcpu == host().level)
+    """
+    assert python(code).splitlines() == [*["frozenset({'gfni'})"] * 2, "True", "True"]
+
+
+@pytest.mark.skipif(host().level != "x86-64-v4", reason="only AVX-512 has other kernels than these")
 def test_avx2_builds_are_right_too():
     ops = "sum or var or argmax or softmax or layer_norm or affine or 1.5"
     chosen = f"test_every_layout and ({ops}) or unreadable or any_offset"

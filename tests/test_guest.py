@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +104,67 @@ print(tr.get_num_threads(), len(os.listdir('/proc/self/task')) - before)"""
 )
 def test_thread_limits_are_respected(python, setup, variables, threads):
     assert python(COUNT_NEW_THREADS.format(setup), **variables) == f"{threads} {threads - 1}"
+
+
+IN_NEW_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+in_new_thread = lambda function: ThreadPoolExecutor(1).submit(function).result()
+"""
+
+
+@needs_two_cores
+def test_the_thread_limit_of_pytorch_holds_in_a_new_thread(python):
+    code = """import torch
+torch.set_num_threads(1)
+print(in_new_thread(tr.get_num_threads))"""
+    assert python(IN_NEW_THREAD + code) == "1"
+
+
+@needs_two_cores
+def test_binding_openmp_threads_does_not_pin_the_caller(python):
+    code = """import os
+before = os.sched_getaffinity(0)
+def is_as_free(): return tr.sum(x) == x.size and os.sched_getaffinity(0) == before
+print(is_as_free(), in_new_thread(is_as_free), tr.get_num_threads() > 1)"""
+    assert python(BIG + IN_NEW_THREAD + code, OMP_PROC_BIND="true") == "True True True"
+
+
+V1 = {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "400000 50000"}, 8),
+        ("0::/a/b", {"a/b/cpu.max": "500000 100000", "a/cpu.max": "900000 100000"}, 5),
+        ("5:memory:/other\n4:cpu,cpuacct:/docker/hidden\n0::/", V1, 3),
+        ("4:cpu,cpuacct:/", V1 | {"cpu/cpu.cfs_quota_us": "-1"}, 2**31 - 1),
+        ("", {}, 2**31 - 1),
+    ],
+)
+def test_the_quota_of_a_container_is_read(tmp_path, groups, files, cores):
+    own = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (own | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    source, library = Path(tr.__file__).parent / "runtime/launch.c", tmp_path / "launch.so"
+    root = f'-DSYSTEM_ROOT="{tmp_path}"'
+    subprocess.run(["cc", "-shared", "-fPIC", root, "-Dstatic=", source, "-o", library], check=True)
+    code = "import ctypes, sys; own = ctypes.CDLL(sys.argv[1]); "
+    code += "print(own.cores_in_quota(), own.tvm_reduce_threads())"
+    found = subprocess.check_output([sys.executable, "-c", code, library], text=True)
+    assert found.split() == [str(cores), str(min(cores, len(os.sched_getaffinity(0))))]
+
+
+def test_the_compiler_in_cc_is_used(python, store, tmp_path):
+    compiler = tmp_path / "my compiler"
+    compiler.write_text(f'#!/bin/sh\ntouch "{tmp_path}/$1"\nshift\nexec cc "$@"\n')
+    compiler.chmod(0o700)
+    code = "print(tr.sum(np.ones(3)))"
+    assert python(code, TVM_REDUCE_CACHE=store, CC=f"'{compiler}' used") == "3.0"
+    assert (tmp_path / "used").exists()
 
 
 def test_calls_release_the_gil():

@@ -99,3 +99,20 @@ def test_memory_order_does_not_change_the_plan():
     x = sample((300, 500))
     c_order, fortran = tr.explain(tr.var, x, 1), tr.explain(tr.var, x.T, 0)
     assert c_order.kernels == fortran.kernels
+
+
+@pytest.mark.parametrize("name", ["sum", "var", "argmax", "log_softmax", "layer_norm"])
+@pytest.mark.parametrize("shape", [(300, 17, 2), (90, 50, 3), (2000, 33, 4), (40, 130, 2)])
+def test_a_middle_axis_above_few_columns(name, shape):
+    check(name, sample(shape), 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int16", "bool"])
+def test_the_first_of_tied_extremes_in_any_block_and_direction(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        x = np.zeros((3, 2, 5000), dtype)
+        x.flat[rng.integers(x.size, size=7)] = 1
+        for view in (x, x[..., ::-1], x[::-1, :, :4100], x[:, 0].T, x[..., :300]):
+            assert tr.argmax(view) == view.argmax()
+            assert np.array_equal(tr.argmax(view, -1), view.argmax(-1))

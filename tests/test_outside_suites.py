@@ -238,7 +238,7 @@ def test_pytorch_sample_inputs():
             )
             counts["passed"] += 1
     assert counts == {
-        "passed": 554,
+        "passed": 558,
         "class weights or probabilities": 13,
         "negative eps": 6,
         "a dtype argument": 2,

@@ -1,8 +1,11 @@
 import dataclasses
 import json
 import os
+import re
 import signal
+import time
 from ast import literal_eval
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +51,8 @@ def test_a_real_tune_is_used_by_the_next_call(python, store, tmp_path):
         own = (each for each in records.read(log_of(store), "winner") if each.call)
         if winners := list(own):
             break
-    assert "softmax float32 3000x16" in output and "default (us)" in output
+    (faster,) = re.findall(r"(\d+) of \d+ tasks beat their defaults", output)
+    assert output.count("softmax float32 3000x16") == int(faster)
     assert "The cost model knew" in output and len(output.splitlines()) < 16
     assert winners[-1].call.startswith("softmax float32 3000x16")
     show = """(use,) = tr.explain(tr.softmax, x).kernels
@@ -79,7 +83,9 @@ def test_each_task_has_cases_that_reach_it(level):
         settings.use(before)
 
 
-@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4", "authenticamd-26-2"])
+@pytest.mark.parametrize(
+    "name", ["x86-64-v3", "x86-64-v4", "authenticamd-25-1", "authenticamd-26-2"]
+)
 def test_shipped_records_are_current(name):
     shipped = list(records.read(records.SHIPPED / name / records.FILE_NAME, "winner"))
     assert shipped
@@ -174,12 +180,13 @@ def test_tuning_goes_on_after_a_crash_and_stops_cleanly(python, store):
     wait_until(lambda: trial_count(store) >= 1)
     # A worker that dies between two candidates is replaced without a word, so try again.
     while all(trial.seconds for trial in records.read(log_of(store), "trial")):
-        count = trial_count(store)
         for pid in set(processes_using(store)) - {str(tune.pid)}:
-            status = Path(f"/proc/{pid}/stat").read_text()
-            if status.rpartition(")")[2].split()[1] == str(tune.pid):
-                os.kill(int(pid), signal.SIGKILL)
-        wait_until(lambda count=count: trial_count(store) > count)
+            with suppress(OSError):  # It has ended.
+                status = Path(f"/proc/{pid}/stat").read_text()
+                if status.rpartition(")")[2].split()[1] == str(tune.pid):
+                    os.kill(int(pid), signal.SIGKILL)
+        assert tune.poll() is None
+        time.sleep(0.2)
     count = trial_count(store)
     wait_until(lambda: trial_count(store) >= count + 3)
     before = log_of(store).read_bytes()

@@ -5,9 +5,10 @@ import mmap
 from dataclasses import dataclass
 
 import numpy as np
-from machine import MARKER
 from numpy.lib.array_utils import byte_bounds
 
+MARKER = 0x5A
+"""As every byte of an element, it gives a large finite number in any dtype."""
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 

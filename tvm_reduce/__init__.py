@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .api.compiled import *  # noqa: F403
 from .api.explaining import explain as explain
+from .api.functions import *  # noqa: F403
 from .api.moments import Moments as Moments
 from .api.recording import record as record
 from .ops.declare import FUNCTIONS

@@ -101,10 +101,10 @@ def _kernels_of(cases: Iterable[Case], own: Settings) -> list[tuple[Kernel | Cop
 
 
 def _export(pairs: Sequence[Pair], own: Settings, output: Path) -> Path:
-    require_compiler()
+    require_compiler(own.cpu)
     routines = routines_for(pairs, own)
     objects = wanted(kernels_for(routines), object_name)
-    library = link(Tables(routines, own), _build(objects, own.cpu), objects)
+    library = link(Tables(routines, own), _build(objects, own.cpu), objects, own.cpu)
     return bundles.add_target(output, library, pairs, own)
 
 
@@ -215,7 +215,8 @@ def build(
         list[str] | None,
         typer.Option(
             metavar="CPU",
-            help="x86-64-v3, x86-64-v4 or an LLVM CPU name. May be repeated. Default: this CPU.",
+            help="x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU name. May be repeated. "
+            "Default: this CPU.",
         ),
     ] = None,
     output: Annotated[
@@ -242,6 +243,8 @@ def build(
                 with_keywords(ops_of(op or list(FUNCTIONS)), keyword or ()), _dtypes(dtype)
             )
         cpus, folder = _targets(target), output or Path(spare)
+        for cpu in cpus:
+            require_compiler(cpu)
         for each in filter(None, (output, wheel)):
             bundles.check_folder(each)
         for own in map(Settings, cpus):
@@ -253,7 +256,8 @@ def build(
                 libraries = wanted(kernels)
                 console.print(f"{len(libraries)} libraries are in {_build(libraries, own.cpu)}")
         if wheel:
-            console.print(f"built {bundles.write_wheel(folder, [cpu.name for cpu in cpus], wheel)}")
+            for path in bundles.write_wheels(folder, cpus, wheel):
+                console.print(f"built {path}")
 
 
 @app.command()
@@ -264,7 +268,9 @@ def upgrade(
     with _command():
         bundles.check_folder(bundle)
         for target in read_targets(bundle).values():
-            library = _export(bundles.pairs_in(target), Settings(target.cpu, target), bundle)
+            name, flags = target.cpu
+            cpu = Cpu(name, flags.intersection(target.cpu.architecture.extensions))
+            library = _export(bundles.pairs_in(target), Settings(cpu, target), bundle)
             console.print(f"built {library}")
 
 

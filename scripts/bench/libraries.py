@@ -262,9 +262,37 @@ def bottleneck(case: Case, arrays: list[np.ndarray]) -> Timed:
 
 
 def onnx_runtime(case: Case, arrays: list[np.ndarray]) -> Timed:
-    from .onnx_graphs import session_call
+    import onnxruntime
 
-    return session_call(case, arrays)
+    from .onnx_graphs import model_of
+
+    if not (found := model_of(case, arrays)):
+        return None
+    onnxruntime.set_default_logger_severity(3)
+    session = onnxruntime.InferenceSession(found[0])
+    return partial(session.run, [each.name for each in session.get_outputs()], {"x": found[1]})
+
+
+def openvino(case: Case, arrays: list[np.ndarray]) -> Timed:
+    """It has no float64. Each result overwrites the one before, as its users let it."""
+    import openvino
+
+    from .onnx_graphs import model_of
+
+    if case.dtype == "float64" or not (found := model_of(case, arrays)):
+        return None
+    core, options = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32"}
+    request = core.compile_model(core.read_model(found[0]), "CPU", options).create_infer_request()
+    return lambda: request.infer(found[1], share_inputs=True, share_outputs=True).to_tuple()
+
+
+def numkong(case: Case, arrays: list[np.ndarray]) -> Timed:
+    import numkong
+
+    name = "norm" if (case.op, case.ord) == ("vector_norm", 2) else case.op
+    if name not in ("norm", "sum", "max", "min", "argmax", "argmin") or case.dtype == "bfloat16":
+        return None
+    return partial(getattr(numkong, name), numkong.Tensor(*as_numpy(case, arrays)), axis=case.axis)
 
 
 def _plain_bytes(case: Case) -> np.ndarray | None:
@@ -302,6 +330,8 @@ PEERS = {
     "numbagg": numbagg,
     "bottleneck": bottleneck,
     "ONNX Runtime": onnx_runtime,
+    "OpenVINO": openvino,
+    "NumKong": numkong,
     "JAX": jax_jit,
     "torch.compile": torch_compile,
 }

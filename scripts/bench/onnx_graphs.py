@@ -1,11 +1,7 @@
 """The cases as ONNX graphs, fused operators where ONNX has them."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import onnx
-import onnxruntime
 
 from .cases import GROUPS, PER_CHANNEL, Case
 
@@ -58,7 +54,8 @@ def _body(case: Case) -> str | None:
     return bodies.get(case.op)
 
 
-def session_call(case: Case, arrays: list[np.ndarray]) -> Callable[[], Any] | None:
+def model_of(case: Case, arrays: list[np.ndarray]) -> tuple[bytes, np.ndarray] | None:
+    """With its one input."""
     body = _body(case)
     if not body or case.backward or case.dtype in ("bfloat16", "uint8"):
         return None
@@ -90,6 +87,4 @@ def session_call(case: Case, arrays: list[np.ndarray]) -> Callable[[], Any] | No
     model = onnx.helper.make_model(
         graph, opset_imports=[onnx.helper.make_opsetid("", 23)], ir_version=11
     )
-    onnxruntime.set_default_logger_severity(3)
-    session, feed = onnxruntime.InferenceSession(model.SerializeToString()), {"x": x}
-    return lambda: session.run(outputs, feed)
+    return model.SerializeToString(), x

@@ -18,7 +18,17 @@ from .libraries import LIMITS, OURS, PEERS, Library
 from .timing import measure
 
 EAGER = ("NumPy", "PyTorch")
-PACKAGES = ("numpy", "scipy", "torch", "onnxruntime", "jax", "numbagg", "bottleneck")
+PACKAGES = (
+    "numpy",
+    "scipy",
+    "torch",
+    "onnxruntime",
+    "jax",
+    "numbagg",
+    "bottleneck",
+    "openvino",
+    "numkong",
+)
 TOLERANCE = {
     "float32": 1e-5,
     "float64": 1e-12,
@@ -55,7 +65,7 @@ class Result:
 
     @property
     def share_of_limit(self) -> float | None:
-        return self.speed_up(LIMITS, "ours (out=)" if "ours (out=)" in self.seconds else "")
+        return self.speed_up(LIMITS)
 
 
 def timed(

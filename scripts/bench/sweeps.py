@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
@@ -32,7 +32,7 @@ Row = tuple[str, str]
 
 
 def _call(op: str, x: np.ndarray, axis: int) -> Callable[[], Any]:
-    """`axis` is the reduced one of two; for the per-channel ops, the other holds the channels."""
+    """`axis`, 0 or 1, is the reduced one. For the per-channel ops, the other has the channels."""
     if op == "affine_channel":
         ones = np.ones(x.shape[1 - axis], x.dtype if x.itemsize == 8 else "float32")
         return partial(tr.affine_channel, x, ones, ones, channel_axis=1 - axis)
@@ -61,24 +61,31 @@ def _matrix(length: int, elements: int = ELEMENTS) -> np.ndarray:
 OPS = ("vector_norm", "var", "log_softmax", "affine_channel")
 
 
-def length_profile(op: str, axis: int) -> list[float]:
+ArrayOfLength = Callable[[int], np.ndarray]
+SHORT = range(2, 70)
+CLIFF_SWEEPS: dict[str, tuple[ArrayOfLength, int, Sequence[int]]] = {
+    "reduced length": (_matrix, 1, LENGTHS),
+    "channel count": (_matrix, 0, LENGTHS),
+    "reduced length of `x[:, ::2]`": (lambda n: _matrix(2 * n)[:, ::2], 1, SHORT),
+    "inner size under a middle axis": (lambda n: _matrix(50 * n).reshape(-1, 50, n), 1, SHORT),
+}
+
+
+def length_profile(op: str, array_for: ArrayOfLength, axis: int, lengths: Sequence[int]) -> Any:
     """The best of three sweeps, as a busy spell on the host would look like a cliff."""
     sweeps = [
-        [_seconds(op, x, axis, 0.002) / x.size for x in map(_matrix, LENGTHS)] for _ in range(3)
+        [_seconds(op, x, axis, 0.001) / x.size for x in map(array_for, lengths)] for _ in range(3)
     ]
-    return [min(times) for times in zip(*sweeps)]
+    return np.min(sweeps, axis=0)
 
 
 def cliffs() -> Iterator[Row]:
-    for op in OPS:
-        for axis, swept in ((1, "reduced length"), (0, "channel count")):
-            times = length_profile(op, axis)
-            steps = [
-                (max(a / b, b / a), n, m)
-                for a, b, n, m in zip(times, times[1:], LENGTHS, LENGTHS[1:])
-            ]
-            ratio, n, m = max(steps)
-            yield f"{op}, {swept} 1 to 4,096: largest step", f"{ratio:.2f}x, from {n} to {m}"
+    for name, sweep in CLIFF_SWEEPS.items():
+        lengths, found = sweep[2], []
+        for op in OPS:
+            steps = np.exp(np.abs(np.diff(np.log(length_profile(op, *sweep)))))
+            found.append(f"{op} {steps.max():.2f}x after {lengths[steps.argmax()]}")
+        yield f"{name}, {lengths[0]} to {lengths[-1]:,}: largest step", ", ".join(found)
 
 
 def hard_data() -> Iterator[Row]:

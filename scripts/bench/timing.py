@@ -39,7 +39,7 @@ def sample_of(result: Any) -> list[np.ndarray]:
         flat = (
             each.detach().double().numpy().ravel()
             if hasattr(each, "detach")
-            else np.ma.filled(each, np.nan).ravel()
+            else np.ma.filled(np.asanyarray(each), np.nan).ravel()
         )
         samples.append(flat[:: flat.size // SAMPLES | 1].astype("float64"))
     return samples

@@ -4,7 +4,3 @@
 include "reductions.py"
 include "normalizations.py"
 include "losses.py"
-
-from ..ops.declare import FUNCTIONS
-
-__all__ = list(FUNCTIONS)

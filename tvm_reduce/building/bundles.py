@@ -5,13 +5,14 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 from wheel.wheelfile import WheelFile
 
+from ..cpu import ARCHITECTURES, Cpu
 from ..dtypes import ITEMSIZE
 from ..ops.declare import OPS, op_named
 from ..store import bundle
@@ -20,7 +21,6 @@ from ..store.files import write_whole
 from ..store.settings import Settings
 from .catalogue import Pair
 
-_TAG = "py3-none-linux_x86_64"
 _METADATA = """Metadata-Version: 2.1
 Name: tvm-reduce-kernels
 Version: {version}
@@ -96,8 +96,14 @@ def pairs_in(target: Bundle) -> list[Pair]:
     return [(op, dtype) for op, dtype in (*callers, *totals) if op.serves]
 
 
-def write_wheel(source: Path, targets: Sequence[str], output: Path) -> Path:
-    """Pack these targets of a bundle as the package that tvm_reduce looks for."""
+def write_wheels(source: Path, cpus: Sequence[Cpu], output: Path) -> Iterator[Path]:
+    """Pack these targets of a bundle as the package that tvm_reduce looks for, by architecture."""
+    for name, architecture in ARCHITECTURES.items():
+        if targets := [cpu.name for cpu in cpus if cpu.architecture is architecture]:
+            yield _write_wheel(source, targets, f"py3-none-linux_{name}", output)
+
+
+def _write_wheel(source: Path, targets: Sequence[str], tag: str, output: Path) -> Path:
     known, release = bundle.read_targets(source), version("tvm-reduce")
     name = f"{bundle.WHEEL_PACKAGE}-{release}"
     manifest = {"format": bundle.FORMAT, "targets": {each: known[each].entry for each in targets}}
@@ -110,10 +116,10 @@ def write_wheel(source: Path, targets: Sequence[str], output: Path) -> Path:
         f"{bundle.WHEEL_PACKAGE}/__init__.py": '"""Prebuilt kernels for tvm_reduce."""\n',
         f"{bundle.WHEEL_PACKAGE}/{bundle.MANIFEST}": json.dumps(manifest, indent=1),
         f"{name}.dist-info/METADATA": _METADATA.format(**details),
-        f"{name}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {_TAG}\n",
+        f"{name}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",
     }
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"{name}-{_TAG}.whl")
+        path = Path(folder, f"{name}-{tag}.whl")
         with WheelFile(path, "w") as wheel:
             for file in (
                 each for target in targets for each in (known[target].library, known[target].log)

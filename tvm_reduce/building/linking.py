@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..cpu import Architecture, Cpu, compiler_for, host
 from ..store import folders
 from ..store.files import add_library, is_intact
+from ..store.libraries import library_folder
 from ..store.seals import sealed
 from .tables import Tables
 
@@ -36,45 +38,36 @@ def _run(folder: str, *command: str | Path) -> None:
         raise RuntimeError(f"building the library failed: {done.stderr.strip()[-2000:]}")
 
 
-def _planner_object(store: Path) -> Path:
-    """For any x86-64, so that it can tell when the kernels are not. It is built once."""
+def _compile_planner(folder: str, architecture: Architecture) -> bytes:
+    source, headers = _RUNTIME / "exported.pyx", Path(sysconfig.get_path("include"))
+    _run(folder, sys.executable, "-m", "cython", "-I", _PACKAGE.parent, source, "-o", "planner.c")
+    # Debian's Python.h wants a file for each architecture. Nothing of it is linked, so any will do.
+    Path(folder, architecture.triple).symlink_to(headers.with_name(host().architecture.triple))
+    includes = ("-I", headers, *(("-I", ".") * (architecture is not host().architecture)))
+    _run(folder, *compiler_for(architecture), "-c", *_PLANNER_FLAGS, *includes, "planner.c")
+    return Path(folder, "planner.o").read_bytes()
+
+
+def _planner_object(architecture: Architecture) -> Path:
+    """For any CPU of the architecture, so that it can tell when the kernels are not."""
     sources = [
         _RUNTIME / "exported.pyx",
         *_RUNTIME.glob("planner/*.p*"),
         *_RUNTIME.glob("exports/*.p*"),
     ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
-    path = store / f"planner-{digest[:12]}.o"
+    path = library_folder(Cpu(architecture.name, frozenset())) / f"planner-{digest[:12]}.o"
     if not is_intact(path):
         with tempfile.TemporaryDirectory() as folder:
-            _run(
-                folder,
-                sys.executable,
-                "-m",
-                "cython",
-                "-I",
-                _PACKAGE.parent,
-                sources[0],
-                "-o",
-                "planner.c",
-            )
-            _run(
-                folder,
-                "cc",
-                "-c",
-                *_PLANNER_FLAGS,
-                "-I",
-                sysconfig.get_path("include"),
-                "planner.c",
-            )
-            with folders.writing():
-                add_library(path, Path(folder, "planner.o").read_bytes())
+            code = _compile_planner(folder, architecture)
+        with folders.writing():
+            add_library(path, code)
     return path
 
 
-def link(tables: Tables, store: Path, objects: Iterable[str]) -> bytes:
+def link(tables: Tables, store: Path, objects: Iterable[str], cpu: Cpu) -> bytes:
     """`objects` are the names of the kernels in the folder `store`."""
-    planner = _planner_object(store)
+    planner = _planner_object(cpu.architecture)
     exported = ["tvm_reduce_run", "tvm_reduce_routine_*", "tvm_reduce_thread_count"]
     exported += [f"__tvm_ffi_{name}" for name in tables.functions]
     files = {
@@ -88,6 +81,7 @@ def link(tables: Tables, store: Path, objects: Iterable[str]) -> bytes:
         for name, text in files.items():
             Path(folder, name).write_text(text)
         inputs = ("tables.c", _RUNTIME / "launch.c", planner, "@objects.txt")
-        flags = ("-shared", "-fPIC", "-O2", "-s", "-fopenmp", *_LINKER_FLAGS)
-        _run(folder, "cc", *flags, *inputs, "-lm", "-o", "library.so")
+        flags = ("-shared", "-fPIC", "-O2", "-s", "-pthread", *_LINKER_FLAGS)
+        compiler = compiler_for(cpu.architecture)
+        _run(folder, *compiler, *flags, *inputs, "-lm", "-ldl", "-o", "library.so")
         return sealed(Path(folder, "library.so").read_bytes())

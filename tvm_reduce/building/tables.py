@@ -9,7 +9,8 @@ from typing import Any, get_origin
 
 import numpy as np
 
-from ..api import compiled as public
+from ..api import functions as public
+from ..cpu import Cpu
 from ..dtypes import NAMES
 from ..kernel import Copy, Decisions, Kernel
 from ..ops.declare import FUNCTIONS, Form, Op
@@ -22,13 +23,14 @@ from ..store.names import kernel_symbol
 from ..store.settings import Settings
 from .catalogue import copies_for
 
-MOST_PARAMETERS, MOST_CHOICES, MOST_WORDS, MOST_FLAGS, USAGE_BYTES = 12, 8, 3, 64, 128
+MOST_PARAMETERS, MOST_CHOICES, MOST_WORDS, USAGE_BYTES = 12, 8, 3, 128
 _ARRAY, _AXIS, _GROUP_COUNT, _NUMBER = range(4)
 _KINDS = {"axis": _AXIS, "channel_axis": _AXIS, "num_groups": _GROUP_COUNT}
 _NOT_EXPORTED = ["keepdims", "ddof", "out", "initial", "dtype"]
 _PLACEHOLDER = 0x7AB1_E5C0_DE00_0000
 """Plus a symbol's number, this stands for its address in a packed struct."""
 _HEAD = """#include <stdlib.h>
+#include <sys/auxv.h>
 int tvm_reduce_run_function(void*, void*, void*, int), tvm_reduce_run_routine(void*, void*, void*);
 int tvm_reduce_launch(), tvm_reduce_want_threads();
 /* Not exported, so TVM's loader cannot put its own pool here. */
@@ -55,6 +57,14 @@ def _places(op: Op, arguments: Sequence[str], results: Sequence[str]) -> list[in
         *(known.get(name, -1) for name in arguments),
         *range(len(arrays), len(arrays) + len(results)),
     ]
+
+
+def _finding_a_lack(cpu: Cpu) -> str:
+    """A function that names an extension which the kernels need and the CPU lacks, if any."""
+    own = cpu.architecture
+    tests = {flag: own.test.format(**own.extensions[flag]._asdict()) for flag in sorted(cpu.flags)}
+    lines = "".join(f'  if (!({test})) return "{flag}";\n' for flag, test in tests.items())
+    return f"static const char* lacking(void) {{\n{lines}  return NULL;\n}}"
 
 
 class Tables:
@@ -153,14 +163,14 @@ int __tvm_ffi_{name}(void* self, void* arguments, int count, void* result) {{
             "copies": copies.reshape(-1, len(NAMES)).tolist(),
             **{field: self._address(symbol) for field, symbol in functions.items()},
         }
-        flags = padded((f" {flag} " for flag in sorted(cpu.flags)), MOST_FLAGS, "")
         fields = {
             "machine": machine,
             "target": c_text(cpu.name, 64),
-            "flags": list(map(c_text, flags)),
+            "lacking": self._address("lacking"),
             "is_checked": False,
         }
-        return f"""static {self._define("contents", compiled.packed_contents(fields))}
+        return f"""{_finding_a_lack(cpu)}
+static {self._define("contents", compiled.packed_contents(fields))}
 int tvm_reduce_run(void* tables, void* call) {{
   return tvm_reduce_run_routine(contents, tables, call);
 }}"""

@@ -1,6 +1,6 @@
 """How vectors move between registers and the caller's arrays: masked, prefetched or streamed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ..cpu import Cpu
 from ..dtypes import ITEMSIZE
+from . import tails
 from .expressions import COPY, EFFECT, Expr
 from .nest import CACHE_LINE, Buffer, Stmt, address_of
 from .stages import PART
@@ -23,6 +25,10 @@ class Prefetch(NamedTuple):
     ahead: Expr
     locality: int  # 3 is the first-level cache, 2 the second
     write: bool = False
+
+
+def _llvm_vector(dtype: str, lanes: int) -> str:
+    return f"<{lanes} x {_LLVM_TYPES.get(dtype, f'i{8 * ITEMSIZE[dtype]}')}>"
 
 
 def lane_mask(valid: Expr, lanes: int) -> Expr:
@@ -45,35 +51,48 @@ def _fenced(loaded: Expr, size: int) -> Expr:
 class Memory:
     """The caller's arrays. Only a mask keeps a vector from reaching past their ends."""
 
+    cpu: Cpu
+    lead: str
     arrays: dict[str, Buffer] = field(default_factory=dict)
-    lead: str = "x"
-    fences: bool = False  # whether the CPU has masked arithmetic
     helpers: dict[str, str] = field(default_factory=dict)
-    """LLVM functions, inlined later, for the two instructions that TVM cannot express."""
+    """LLVM functions, inlined later, for what TVM cannot express."""
 
     def _name_of(self, buffer: Buffer) -> str | None:
         return next((name for name, own in self.arrays.items() if own.same_as(buffer)), None)
 
+    def _tail(self, way: Callable[..., str], buffer: Buffer, ramp: Expr, valid: Expr) -> list[Expr]:
+        """The name and the first arguments of a function from tails.py."""
+        dtype, lanes = str(buffer.ty.dtype), int(ramp.lanes)
+        name = f"{way.__name__}_{dtype}x{lanes}"
+        self.helpers[name] = way(name, _llvm_vector(dtype, lanes), ITEMSIZE[dtype], lanes)
+        return [name, address_of(buffer, ramp.base), tirx.Cast("int64", valid)]
+
     def load(self, buffer: Buffer, ramp: Expr, valid: Expr | None) -> Expr:
         if valid is None:
             return buffer[ramp]
-        lanes = int(ramp.lanes)
-        loaded = tirx.op.masked_load(
-            f"{buffer.ty.dtype}x{lanes}", buffer, ramp, lane_mask(valid, lanes)
-        )
-        return _fenced(loaded, lanes * ITEMSIZE[str(buffer.ty.dtype)]) if self.fences else loaded
+        lanes, itemsize = int(ramp.lanes), ITEMSIZE[str(buffer.ty.dtype)]
+        vector = f"{buffer.ty.dtype}x{lanes}"
+        if not self.cpu.masks_loads_of(itemsize):
+            return tirx.call_extern(vector, *self._tail(tails.loading, buffer, ramp, valid))
+        loaded = tirx.op.masked_load(vector, buffer, ramp, lane_mask(valid, lanes))
+        return _fenced(loaded, lanes * itemsize) if self.cpu.vector_bytes == 64 else loaded
+
+    def _storing(self, buffer: Buffer, value: Expr, ramp: Expr, valid: Expr | None) -> Expr:
+        if valid is None or self.cpu.has_masks:
+            mask = lane_mask(ramp.lanes if valid is None else valid, int(ramp.lanes))
+            return tirx.op.masked_store(buffer, value, ramp, mask)
+        # AVX has masked stores too, but they are slow on AMD's CPUs.
+        return tirx.call_extern("int32", *self._tail(tails.storing, buffer, ramp, valid), value)
 
     def store(self, buffer: Buffer, value: Expr, ramp: Expr, valid: Expr | None) -> Stmt:
         if valid is None:
             return tirx.BufferStore(buffer, value, [ramp])
-        mask = lane_mask(valid, int(ramp.lanes))
-        return tirx.Evaluate(tirx.op.masked_store(buffer, value, ramp, mask))
+        return tirx.Evaluate(self._storing(buffer, value, ramp, valid))
 
     def stream(self, buffer: Buffer, value: Expr, ramp: Expr) -> Stmt:
         """A store that bypasses the cache. The address must start a cache line."""
         dtype, lanes = str(buffer.ty.dtype), int(ramp.lanes)
-        name = f"stream_{dtype}x{lanes}"
-        vector = f"<{lanes} x {_LLVM_TYPES.get(dtype, f'i{8 * ITEMSIZE[dtype]}')}>"
+        name, vector = f"stream_{dtype}x{lanes}", _llvm_vector(dtype, lanes)
         alignment = min(CACHE_LINE, lanes * ITEMSIZE[dtype])
         self.helpers[name] = f"""define i32 @{name}(i64 %address, {vector} %value) {{
             %to = inttoptr i64 %address to ptr
@@ -155,9 +174,7 @@ class Memory:
             if let.var.name != COPY:
                 return let
             value, ramp = tirx.Var("shared", let.body.ty), let.value.indices[0]
-            valid = left(ramp)
-            mask = lane_mask(ramp.lanes if valid is None else valid, int(ramp.lanes))
-            store = tirx.op.masked_store(let.value.source, value, ramp, mask)
+            store = self._storing(let.value.source, value, ramp, left(ramp))
             return tirx.Let(value, let.body, tirx.Let(tirx.Var(EFFECT, store.ty), store, value))
 
         body = tvm_ffi.structural_map(body, (tirx.Let, on_copy))

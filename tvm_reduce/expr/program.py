@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..dtypes import ITEMSIZE
-from .values import Level, Value, assuming_false, walk
+from .values import POSITION, Level, Value, assuming_false, const, identity, walk
 
 
 class Role(IntEnum):
@@ -23,12 +23,28 @@ class Operand(NamedTuple):
     dtype: str
 
 
+def _is_own_position(term: Value) -> bool:
+    """Or else beyond every position."""
+    if term.op == "select":
+        return all(map(_is_own_position, term.args[1:]))
+    return term in (POSITION, const(identity("min", POSITION.dtype), POSITION.dtype))
+
+
 class Pass(NamedTuple):
     """Folds that share one sweep over the data."""
 
     folds: tuple[Value, ...]
     when: Value | None
     sample: bool
+
+    @property
+    def terms(self) -> list[Value]:
+        return [fold.args[0] for fold in self.folds]
+
+    @property
+    def finds_first(self) -> bool:
+        """Whether all that it finds is the lowest position of some elements."""
+        return [(f.detail[0], _is_own_position(f.args[0])) for f in self.folds] == [("min", True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +114,7 @@ class Program:
     @cached_property
     def cost(self) -> float:
         """The time per element, roughly, in the time that it takes to add up one byte."""
-        terms = [fold.args[0] for sweep in self.sweeps for fold in sweep.folds]
+        terms = [term for sweep in self.sweeps for term in sweep.terms]
         roots = [*terms, *self.usual[0].results.values()]
         below = walk(roots, stop=lambda value: value.level < Level.ELEMENT)
         steps = sum(

@@ -147,6 +147,15 @@ def unless(condition: Value, term: Value) -> Value:
     return where(condition, negative_zero(term), term)
 
 
+def with_plain_zero(term: Value) -> Value:
+    """The same as a term of a sum. Without masks, clearing lanes is quicker than a blend."""
+    if term.op != "select" or not term.is_float:
+        return term
+    condition, yes, no = term.args
+    yes, no = (each.like(0) if each is negative_zero(each) else each for each in (yes, no))
+    return where(condition, yes, no)
+
+
 def fold(
     kind: str,
     term: Value,

@@ -14,3 +14,4 @@ from .front.packing import (
     packed_routine as packed_routine,
 )
 from .front.reading import Tensors as Tensors, read_tensors_with as read_tensors_with
+from .front.redirects import redirect as redirect

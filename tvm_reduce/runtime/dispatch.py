@@ -13,8 +13,7 @@ from .adapters import adapter_for
 from .arrays import Array, plain
 from .keywords import resolve
 
-__all__ = ["Site", "observed", "run", "run_converted", "run_keywords", "run_stage", "trace_as"]
-run, run_keywords = compiled.run, compiled.run_keywords
+__all__ = ["Site", "observed", "run", "run_converted", "run_keywords", "run_stage"]
 
 
 class Site(NamedTuple):
@@ -88,14 +87,18 @@ def _run_variant(
     return run(op, x, axis, option, out, scalars + more, arrays)
 
 
-def trace_as(function: Any, source: Callable[..., Any]) -> None:
-    """torch.compile cannot look into a compiled function. With this mark, it traces `source`."""
-    vars(function).update({"__script_if_tracing_wrapper": True, "__original_fn": source})
+def run(*arguments: Any, **named: Any) -> Any:
+    """Takes the fields of a `Site`. Only torch.compile sees this body, and the next."""
+    return _run_unusual(*arguments, **named)
+
+
+def run_keywords(*arguments: Any, **named: Any) -> Any:
+    return _run_variant(*arguments, **named)
 
 
 compiled.connect(_run_unusual, _run_variant)
-trace_as(run, _run_unusual)
-trace_as(run_keywords, _run_variant)
+compiled.redirect(run, compiled.run)
+compiled.redirect(run_keywords, compiled.run_keywords)
 
 
 def run_stage(

@@ -14,7 +14,7 @@ from ..ops.declare import Op
 from ..ops.stages import Stage
 from ..store import ffi, settings
 from ..store.libraries import CannotBuild, library_path
-from ..store.names import digest, library_name
+from ..store.names import digest, kernel_symbol, library_name
 from ..store.settings import Settings
 from . import compiled, threads
 from .descriptions import Description, Prebuilt
@@ -133,7 +133,9 @@ class Loader:
                     symbols = ffi.load(path)
                     slot = ctypes.c_void_p.in_dll(symbols, "__TVMBackendParallelLaunch")
                     slot.value = self.launcher()[1]
-                    _loaded[key] = _address(symbols[f"__tvm_ffi_{kernel.name}"])
+                    _loaded[key] = _address(
+                        symbols[f"__tvm_ffi_{kernel_symbol(kernel, decisions)}"]
+                    )
             return _loaded[key]
 
 

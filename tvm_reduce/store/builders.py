@@ -43,7 +43,7 @@ class Builders:
             if not is_intact(folder / name):
                 own = idle.get()
                 try:
-                    require_compiler()
+                    require_compiler(cpu)
                     worker.build(folder / name, *libraries[name], cpu, own)
                 finally:
                     idle.put(own)

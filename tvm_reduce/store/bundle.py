@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cpu import Cpu, host
+from ..cpu import Cpu
 from . import ffi, records
 from .seals import is_sealed, seal_of
 
@@ -87,7 +87,7 @@ def read_targets(folder: Path) -> dict[str, Bundle]:
 
 
 def _best(targets: dict[str, Bundle]) -> Bundle | None:
-    runnable = (each for each in targets.values() if each.cpu.flags <= host().flags)
+    runnable = (each for each in targets.values() if not each.cpu.lacking)
     return max(
         runnable,
         key=lambda each: (bool(each.library), each.cpu.is_host, len(each.cpu.flags)),
@@ -97,8 +97,7 @@ def _best(targets: dict[str, Bundle]) -> Bundle | None:
 
 def _why_none_runs(targets: dict[str, Bundle], folder: Path) -> str:
     needs = "; ".join(
-        f"{name} needs {', '.join(sorted(each.cpu.flags - host().flags))}"
-        for name, each in targets.items()
+        f"{name} needs {', '.join(each.cpu.lacking)}" for name, each in targets.items()
     )
     return f"this CPU lacks instructions for every target in {folder}: {needs}"
 

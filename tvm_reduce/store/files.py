@@ -48,10 +48,14 @@ def _sealed(library: bytes) -> bytes:
     return library + hashlib.sha256(library).digest()
 
 
+def unsealed(content: bytes) -> bytes:
+    return content[:-_SEAL_BYTES]
+
+
 def is_intact(path: Path) -> bool:
     """Loading a truncated library would end the process with SIGBUS."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:
         return False
-    return content == _sealed(content[:-_SEAL_BYTES])
+    return content == _sealed(unsealed(content))

@@ -4,7 +4,7 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..cpu import Cpu
+from ..cpu import Cpu, compiler_for, host
 from ..kernel import Copy, Decisions, Kernel
 from . import bundle, folders
 from .files import is_intact
@@ -21,11 +21,15 @@ class CannotBuild(RuntimeError):
     """A kernel is missing, and so is a tool that would build it."""
 
 
-def require_compiler() -> None:
-    if not shutil.which("cc"):
+def require_compiler(cpu: Cpu) -> None:
+    architecture = cpu.architecture
+    if not shutil.which(command := compiler_for(architecture)[0]):
+        is_native = architecture is host().architecture
+        package = "gcc" if is_native else f"gcc-{architecture.triple.replace('_', '-')}"
         raise CannotBuild(
-            "building a kernel needs a C compiler named cc on PATH: install gcc "
-            "(`apt install gcc` or `dnf install gcc`), or a bundle or wheel that has this kernel"
+            f"building a kernel needs a C compiler named {command} on PATH, or another in $CC: "
+            f"install {package} (`apt install {package}` or `dnf install {package}`), "
+            "or a bundle or wheel that has this kernel"
         )
     if not find_spec("tvm"):
         raise CannotBuild(
@@ -38,7 +42,7 @@ def library_path(kernel: Kernel | Copy, decisions: Decisions, settings: Settings
     try:
         path = library_folder(settings.cpu) / library_name(kernel, decisions)
         if not is_intact(path):
-            require_compiler()
+            require_compiler(settings.cpu)
             from . import worker  # Only a process that builds should pay for its imports.
 
             worker.build(path, kernel, decisions, settings.cpu)

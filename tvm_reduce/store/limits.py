@@ -35,9 +35,9 @@ class Limits(NamedTuple):
 def caches_of(cpu: Cpu) -> tuple[int, int]:
     """Of the second and the last level. Other programs take much of a very large one."""
     sizes = cache_bytes() if cpu.is_host else {}
-    if 2 not in sizes:
-        return _GENERIC_CACHES
-    return min(max(sizes[2], 256 << 10), 2 << 20), min(max(sizes.values()), 64 << 20)
+    # Many Arm servers have a last level that Linux does not show.
+    second, last = (sizes.get(level) or usual for level, usual in zip((2, 3), _GENERIC_CACHES))
+    return min(max(second, 256 << 10), 2 << 20), min(last, 64 << 20)
 
 
 def limits_for(cpu: Cpu) -> Limits:

@@ -4,6 +4,7 @@ The CPU is left out, because the store and bundles keep a folder for each.
 """
 
 import hashlib
+import os
 from functools import cache
 from pathlib import Path
 
@@ -54,8 +55,13 @@ def library_name(kernel: Kernel | Copy, decisions: Decisions) -> str:
     return f"{kernel.name}-{_identity(kernel, decisions)}.so"
 
 
+def twins_of(library: Path) -> list[Path]:
+    """The libraries beside it that have the same code, under the names of other kernels."""
+    ending = library.name[library.name.rindex("-") :]
+    return [library.with_name(name) for name in os.listdir(library.parent) if name.endswith(ending)]
+
+
 def kernel_symbol(kernel: Kernel | Copy, decisions: Decisions) -> str:
-    """Inside an exported library."""
     return f"kernel_{_identity(kernel, decisions)}"
 
 

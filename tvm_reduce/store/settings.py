@@ -76,10 +76,12 @@ def target_cpu() -> Cpu:
     name = os.environ.get("TVM_REDUCE_TARGET")
     if not name:
         return host()
-    if name not in LEVELS or not host().flags >= set(LEVELS[name]):
-        runnable = ", ".join(level for level, flags in LEVELS.items() if host().flags >= set(flags))
-        raise ValueError(f"TVM_REDUCE_TARGET is {name!r}, but this CPU can run only: {runnable}")
-    return Cpu(name, frozenset(LEVELS[name]))
+    runnable = [level for level, flags in LEVELS.items() if host().flags >= flags]
+    if name not in runnable:
+        raise ValueError(
+            f"TVM_REDUCE_TARGET is {name!r}, but this CPU can run only: {', '.join(runnable)}"
+        )
+    return Cpu(name, LEVELS[name])
 
 
 _current: Settings | None = None

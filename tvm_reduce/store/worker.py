@@ -134,7 +134,7 @@ def build(
     path: Path, kernel: Kernel | Copy, decisions: Decisions, cpu: Cpu, by: Worker | None = None
 ) -> None:
     """Write the kernel's library or object. Whoever brings a worker shows the progress, too."""
-    arguments = (path.name, kernel, tuple(decisions.items()), cpu)
+    arguments = (path, kernel, tuple(decisions.items()), cpu)
     if_slow = None if by else partial(_announce, kernel)
     library = (by or _builder).call("store.compiling:build", *arguments, if_slow=if_slow)
     with folders.writing():

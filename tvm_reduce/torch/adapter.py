@@ -76,7 +76,7 @@ def _run_pure(site: Site) -> Any:
         type(x) in PLAIN_TYPES and not is_traced(),
         _is_differentiable(site),
     )
-    # A TorchScript trace must come out the same with and without gradients.
+    # The older ONNX exporter's trace must come out the same with and without gradients.
     if op.saving is not None and (is_differentiable or op.updates or torch.jit.is_tracing()):
         op = op.saving
     if (is_differentiable or op is not site.op) and not x.is_floating_point():

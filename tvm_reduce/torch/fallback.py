@@ -83,12 +83,3 @@ def with_fallback(stock: type[nn.Module], fused: Callable[..., Any]) -> Callable
 
 class Swapped:
     """The first base of every swapped class. The second is its stock class."""
-
-    def __prepare_scriptable__(self) -> Any:
-        """TorchScript gets the stock class, on the same attributes."""
-        own = next(each for each in type(self).__mro__ if Swapped in each.__bases__)
-        if type(self) is not own:
-            return self
-        stock: Any = object.__new__(own.__bases__[1])
-        stock.__dict__ = self.__dict__
-        return stock

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api import compiled as functions
+from ..api import functions
 from .fallback import pays
 from .stock_rules import CHANNELS_LAST, HALVES, last_axes, parameter_dtype, rms_eps
 from .tensors import needs_gradient

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..api import compiled as functions
+from ..api import functions
 from . import layers
 from .fallback import pays
 from .formulas import formula_of, normalized

@@ -25,7 +25,7 @@ def is_watched() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether `torch.compile`, `torch.jit.trace` or `make_fx` is building a graph."""
+    """Whether `torch.compile`, the older ONNX exporter or `make_fx` is building a graph."""
     if torch.compiler.is_compiling() or _is_tracing():
         return True
     return _modes() > 0 and bool(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY))

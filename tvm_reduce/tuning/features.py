@@ -1,6 +1,7 @@
 """What the cost model sees of a trial: the kernel, the shape, the CPU and the decisions."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -25,7 +26,7 @@ def traits_of(case: Case, cpu: Cpu) -> dict[str, float]:
     """A trial stores these, so that it still says something once its kernel has changed."""
     program = case.program
     folds = max((len(sweep.folds) for sweep in program.sweeps), default=0)
-    model = [int(part) for part in cpu.name.split("-")[1:] if part.isdecimal() and cpu.is_host]
+    model = [int(part, 0) for part in re.findall(r"-(0x\w+|\d+)", cpu.name) if cpu.is_host]
     values = (
         *(round(program.cost, 1), len(program.sweeps), int(program.maps), folds),
         *(ITEMSIZE[case.dtype], lanes_of(program, cpu), *caches_of(cpu), limits_for(cpu).cores),

@@ -113,7 +113,7 @@ class Tuner:
 @contextmanager
 def tuner(cpu: Cpu, report: Callable[[str], None]) -> Iterator[Tuner]:
     """One at a time per store: two would only spoil each other's timings."""
-    require_compiler()
+    require_compiler(cpu)
     folder = folders.private("tuning")
     lock, scratch = FileLock(folder / "tuner.lock"), folder / "candidates"
     with folders.writing():

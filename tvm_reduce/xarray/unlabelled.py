@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..api import compiled as tr
+from ..api import functions as tr
 from ..dtypes import FLOATS, ITEMSIZE
 
 

@@ -1,11 +1,10 @@
 """What a library checks before its first kernel runs: its own file, and the CPU."""
 
 import cython
-from cython import address, bint, cfunc, declare, nogil, pointer, sizeof
+from cython import address, bint, cast, cfunc, declare, nogil, pointer
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.stdio import fclose, fopen, fread
-from cython.cimports.libc.string import strchr, strstr
-from cython.cimports.tvm_reduce.runtime.exports.structs import Contents, Dl_info, dladdr
+from cython.cimports.tvm_reduce.runtime.exports.structs import Contents, Dl_info, Finder, dladdr
 from cython.cimports.tvm_reduce.runtime.planner.structs import Plan
 
 if not cython.compiled:
@@ -42,18 +41,8 @@ def check_file(plan: pointer[Plan], contents: pointer[Contents]) -> cython.void:
 @cfunc
 @nogil
 def check_cpu(plan: pointer[Plan], contents: pointer[Contents]) -> cython.void:
-    file, text, end = fopen("/proc/cpuinfo", "re"), declare(cython.char[8192]), 0
-    if file:
-        end = fread(text, 1, sizeof(text) - 1, file)
-        fclose(file)
-    text[end] = 0
-    while line_end := strchr(text, ord("\n")):
-        line_end[0] = ord(" ")
-    flag = 0
-    while contents.flags[flag][0]:
-        if not strstr(text, contents.flags[flag]):
-            say_of(plan.call, "this library was built for ", contents.target)
-            say_of(plan.call, ", and needs", contents.flags[flag])
-            say(plan.call, "which this CPU lacks")
-            refuse(plan, "RuntimeError")
-        flag += 1
+    if flag := cast(Finder, contents.lacking)():
+        say_of(plan.call, "this library was built for ", contents.target)
+        say_of(plan.call, ", and needs ", flag)
+        say(plan.call, ", which this CPU lacks")
+        refuse(plan, "RuntimeError")

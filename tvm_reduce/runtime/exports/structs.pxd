@@ -9,7 +9,6 @@ cdef enum:
     MOST_PARAMETERS = 12
     MOST_CHOICES = 8
     MOST_WORDS = 3
-    MOST_FLAGS = 64
     USAGE_BYTES = 128
 
 cdef enum:
@@ -38,10 +37,12 @@ cdef struct Function:
     Parameter parameters[MOST_PARAMETERS]
     Choice choices[MOST_CHOICES]
 
+ctypedef const char* (*Finder)() noexcept nogil
+
 cdef struct Contents:
     Machine machine
     char target[2 * NAME_BYTES]
-    char flags[MOST_FLAGS][NAME_BYTES]  # each between spaces
+    size_t lacking  # a Finder of an extension that the kernels need and the CPU lacks
     bint is_checked
 
 

@@ -216,6 +216,7 @@ def execute(
 ) -> object:
     plan = declare(Plan)
     start_plan(address(plan), call, address(library.machine))
+    plan.reuses_pages = not as_tensor
     try:
         routine = bind(address(plan), library, routine)
         runs_here: bint = not routine.prebuilt_comes_first

@@ -25,7 +25,7 @@ if not cython.compiled:
     from ..planner.numbers import bit
     from .entries import bind, error_of, make_plan, read_plain
     from .library import current_library, geometry_of, layout_of_call, working_routine
-    from .reading import read_axes
+    from .reading import is_array, read_axes
     from .results import tuple_of
 
 
@@ -50,6 +50,7 @@ def plan_of(site: Any, into_out: bool) -> dict[str, Any]:
     call, plan, library = declare(Call), declare(Plan), current_library()
     routine = read_plain(address(call), library, site)
     start_plan(address(plan), address(call), address(library.machine))
+    plan.reuses_pages = is_array(site.x)
     try:
         if into_out:
             bind(address(plan), library, routine)  # This lays the result out.

@@ -9,12 +9,23 @@ from cython.cimports.cpython.object import PyObject, PyTypeObject
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.cpython.tuple import PyTuple_New, PyTuple_SET_ITEM
 from cython.cimports.libc.stdint import int64_t
-from cython.cimports.tvm_reduce.runtime.front.numpy_api import PyArray_NewFromDescr, PyArray_Scalar
-from cython.cimports.tvm_reduce.runtime.planner.structs import DTYPES, MOST_DIMS, DLTensor, View
+from cython.cimports.tvm_reduce.runtime.front.numpy_api import (
+    PyArray_NewFromDescr,
+    PyArray_Scalar,
+    PyDataMem_SetHandler,
+)
+from cython.cimports.tvm_reduce.runtime.planner.structs import (
+    DTYPES,
+    FEWEST_REUSED_BYTES,
+    MOST_DIMS,
+    DLTensor,
+    View,
+)
 
 from tvm_reduce.dtypes import NAMES, numpy_dtype
 
 if not cython.compiled:
+    from .pages import start_reusing
     from .reading import tensors
 
 numpy_dtypes = declare(list, [None] * DTYPES)
@@ -28,7 +39,26 @@ def descriptor_of(dtype: cython.int) -> Any:
 
 
 @cfunc
+def bytes_in(view: pointer[View]) -> int64_t:
+    size = view.unit
+    for dim in range(view.ndim):
+        size *= view.shape[dim]
+    return size
+
+
+@cfunc
 def new_array(view: pointer[View]) -> object:
+    if bytes_in(view) < FEWEST_REUSED_BYTES:
+        return allocated_array(view)
+    usual = start_reusing()
+    try:
+        return allocated_array(view)
+    finally:
+        PyDataMem_SetHandler(usual)
+
+
+@cfunc
+def allocated_array(view: pointer[View]) -> object:
     strides, descriptor = declare(int64_t[MOST_DIMS]), descriptor_of(view.dtype)
     for dim in range(view.ndim):
         strides[dim] = view.strides[dim] * view.unit
@@ -57,12 +87,10 @@ def tuple_of(numbers: pointer[int64_t], count: cython.int) -> tuple[int, ...]:
 
 @cfunc
 def new_tensor(view: pointer[View]) -> object:
-    size, own = view.unit, declare(DLTensor)
-    for dim in range(view.ndim):
-        size *= view.shape[dim]
-    allocate = tensors.allocate if size < 4 << 20 else tensors.allocate_large
+    """A storage around reused pages could not be resized, so PyTorch allocates."""
+    allocate = tensors.allocate if bytes_in(view) < 4 << 20 else tensors.allocate_large
     shape, strides = tuple_of(view.shape, view.ndim), tuple_of(view.strides, view.ndim)
-    tensor = allocate(shape, strides, tensors.dtypes[view.dtype])
+    tensor, own = allocate(shape, strides, tensors.dtypes[view.dtype]), declare(DLTensor)
     if tensors.exchange.view(cast(cython.p_void, tensor), address(own)):
         raise RuntimeError("a new tensor cannot be read")
     view.data = own.data + own.byte_offset

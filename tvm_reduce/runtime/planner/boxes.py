@@ -205,6 +205,14 @@ def spliced(plan: pointer[Plan], box: Box, at: cython.int, count: cython.int) ->
 
 @cfunc
 @nogil
+def inner_axes_swapped(plan: pointer[Plan], box: Box) -> Box:
+    own = spliced(plan, box, 0, 1)
+    own.axes[box.rank - 1], own.axes[box.rank - 2] = box.axes[box.rank - 2], box.axes[box.rank - 1]
+    return own
+
+
+@cfunc
+@nogil
 def appended(plan: pointer[Plan], box: Box, axis: Axis) -> Box:
     axes = new_axes(plan, box.rank + 1)
     for at in range(box.rank):

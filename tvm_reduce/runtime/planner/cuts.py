@@ -103,6 +103,21 @@ def fold_of(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
 
 @cfunc
 @nogil
+def is_better_as_rows(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
+    """Whether a few short columns leave more lanes idle than it costs to gather them into rows."""
+    stage, columns = frame.stage, frame.kept.size
+    if not (is_columns(frame) and stage.sweeps and frame.length_at == frame.box.rank - 2):
+        return False
+    if columns > plan.limits.short_row or frame.length.size <= stage.lanes or frame.repeats == 1:
+        return False
+    if fold_of(plan, frame) > 1:
+        return False
+    copying = frame.itemsize * count_bits(stage.elements) * (3 if columns <= 4 else 6)
+    return stage.cost * (min(stage.lanes, 8) - columns) > copying * columns
+
+
+@cfunc
+@nogil
 def longest_exact(plan: pointer[Plan], frame: pointer[Frame]) -> int64_t:
     """The most elements per output that one kernel can add up within the error bound."""
     if not frame.stage.adds_float64:
@@ -265,6 +280,11 @@ def cut_into_pieces(
         share = size_of(box) * itemsize_of(stage.dtypes[stage.lead]) // 512
         per_part = stage.state_bytes * extent(box, kept_axes(box))
         at, parts = outermost(reduced), (plan.limits.piece_bytes + share) // per_part
+        others = kept_axes(box) & ~axes
+        if parts < 2 and extent(box, others) > 1:  # Halving again and again would pile up states.
+            at = outermost(others)
+            length = max(1, box.axes[at].size * plan.limits.piece_bytes // (16 * per_part))
+            return Cut(0, at, length, 1, True, box.axes[at].size // length >= cores)
         parts = max(2, min(pieces, parts))
     size = box.axes[at].size
     if parts > cores and not plan.shared:

@@ -5,6 +5,7 @@ from cython import bint, cast, cfunc, nogil, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
     COLUMNS,
+    FEWEST_REUSED_BYTES,
     LONG_ROWS,
     MEDIUM_ROWS,
     NARROW_COLUMNS,
@@ -140,13 +141,16 @@ def fit(plan: pointer[Plan], stage: pointer[Stage], box: Box, frame: pointer[Fra
 @cfunc
 @nogil
 def may_stream(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
-    """Only into the caller's own array: fresh pages and scratch space are in cache anyway."""
+    """Only into `out` or reused pages: fresh ones and scratch space are in cache anyway."""
     stage, run = frame.stage, frame.kept.size if is_columns(frame) else frame.length.size
     if not stage.maps or run < 4 * stage.lanes:
         return False
     result = frame.box.arrays[stage.inputs]
-    if result.slot >= plan.box.count or not has(plan.call.given, result.slot):
+    if result.slot >= plan.box.count:
         return False
+    if not has(plan.call.given, result.slot):
+        size = plan.elements * itemsize_of(result.dtype)
+        return plan.reuses_pages and size >= FEWEST_REUSED_BYTES
     return cast(cython.size_t, plan.call.views[result.slot].data) % itemsize_of(result.dtype) == 0
 
 

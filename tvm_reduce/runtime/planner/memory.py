@@ -27,7 +27,7 @@ def start_plan(plan: pointer[Plan], call: pointer[Call], machine: pointer[Machin
     plan.call, plan.machine, plan.result_dtype = call, machine, -1
     plan.steps = plan.launches = NULL
     plan.end, plan.end_of_launches = address(plan.steps), address(plan.launches)
-    plan.lacks_kernels = plan.shared = False
+    plan.lacks_kernels = plan.shared = plan.reuses_pages = False
     plan.scratch_bytes = plan.used.scratch = plan.loops = 0
     plan.free = cast(cython.p_char, plan.arena)
     plan.limit = plan.free + ARENA_BYTES

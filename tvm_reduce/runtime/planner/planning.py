@@ -24,6 +24,7 @@ if not cython.compiled:
         even_parts,
         extent,
         forwards,
+        inner_axes_swapped,
         kept_axes,
         lay_dense,
         picked,
@@ -43,6 +44,7 @@ if not cython.compiled:
         cut_for_rider,
         cut_into_pieces,
         has_short_planes,
+        is_better_as_rows,
         is_split_by_parameters,
         most_repeats,
         outermost,
@@ -76,8 +78,10 @@ def plan_stage(
         return
     frame, mark = declare(Frame), plan.used
     fit(plan, stage, tidy(plan, stage, box), address(frame))
-    awkward = awkward_arrays(address(frame))
     for_speed = for_speed and not frame.is_tiny
+    if for_speed and is_better_as_rows(plan, address(frame)):
+        fit(plan, stage, inner_axes_swapped(plan, frame.box), address(frame))
+    awkward = awkward_arrays(address(frame))
     if awkward & stage.elements:
         plan_with_copies(plan, address(frame), awkward, for_speed)
     elif not (for_speed and plan_as_wider_columns(plan, address(frame))):

@@ -16,6 +16,7 @@ cdef enum:
     ARENA_WORDS = 512
     ARENA_BYTES = 8 * ARENA_WORDS
     SMALL_SCRATCH_BYTES = 2048  # are taken from the stack
+    FEWEST_REUSED_BYTES = 32 << 20  # of a result that takes the pages of an earlier one
     UNAVAILABLE = 1  # in the place of a kernel that could not be built
 
     # These follow kernel.py and schedules/space.py.
@@ -304,6 +305,7 @@ cdef struct Plan:
     Signature* signature
     Machine* machine
     Limits* limits
+    bint reuses_pages  # whether a large new result does
     int result_dtype  # of new results, or -1 for their own
     uint64_t along, spanned  # the axes that outputs leave out, and that parameters have
     int channel  # the axis that is split into groups, or -1
