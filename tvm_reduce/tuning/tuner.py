@@ -60,8 +60,10 @@ class Tuner:
         return contest
 
     def add_families(self, families: set[str]) -> None:
+        """Their tasks that have no contest yet, and that some call reaches as it is planned now."""
+        known = {each.task for each in self.contests}
         for task in general_tasks():
-            if task.family in families and (cases := typical_cases(task))[0]:
+            if task.family in families and task not in known and (cases := typical_cases(task))[0]:
                 self.contests.append(contest := self.contest(task, *cases))
                 # The planner's limits bear on every pattern, and little is won out of cache.
                 contest.weight = {"any": 3, "cache": 1, "memory": 0.5}[task.size]
@@ -108,6 +110,8 @@ class Tuner:
                 self._call("adopt", winner)
                 if contest.call and contest.task.pattern == PLANNER:
                     self._add_kernel_of(contest)
+                elif contest.task.pattern == PLANNER:
+                    self.add_families({contest.task.family})
 
 
 @contextmanager
