@@ -19,8 +19,8 @@ PASSES = {
     ("norm_2", "long_rows"): [SQUARES],
     ("var", "long_rows"): [MOMENTS],
     ("batch_norm_stats", "columns"): [MOMENTS],
-    ("affine_channel", "long_rows"): [{"fmla", "stp"}],
-    ("log_softmax", "long_rows"): [{"fcmgt"}, {"fmla", "shl"}, {"fsub", "stp"}],
+    ("affine_channel", "long_rows"): [{"fmla"}],
+    ("log_softmax", "long_rows"): [{"fcmgt"}, {"fmla", "shl"}, {"fsub"}],
 }
 """For each pass that always runs, the instructions by which its loop is known."""
 _LOOP = re.compile(r"(\.LBB\w+):((?:(?!\.LBB\w+:).)*?\sb\.\w+\s+\1)\n", re.DOTALL)
