@@ -142,7 +142,7 @@ class Tile(Grid):
     def is_crowded(self, sweep: Pass) -> bool:
         """Whether its constants, as those of `exp` do, leave registers for one accumulator only.
 
-        LLVM would reload them in every step, which takes half as long again.
+        LLVM would otherwise reload them in every step.
         """
         below = walk(sweep.terms, stop=lambda value: value.level < Level.ELEMENT)
         return self.cpu.has_few_registers and sum(v.level is Level.UNIFORM for v in below) >= 8

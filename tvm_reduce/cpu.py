@@ -110,7 +110,8 @@ class Cpu(NamedTuple):
 
     @property
     def has_few_registers(self) -> bool:
-        return self.architecture is X86 and "avx512f" not in self.flags
+        """NEON has as many as AVX-512, but copies each constant that a multiply-add overwrites."""
+        return "avx512f" not in self.flags
 
     def masks_loads_of(self, itemsize: int) -> bool:
         return self.has_masks or ("avx" in self.flags and itemsize >= 4)
