@@ -151,7 +151,9 @@ def name_sought(python, store):
     """
 
     def run(call="tr.var(x, 1)"):
-        names = python(code.format(call), TVM_REDUCE_CACHE=store, PATH="").split()
+        # Cached bytecode would hide an edit that keeps a file's size, within the same second.
+        variables = {"TVM_REDUCE_CACHE": store, "PATH": "", "PYTHONDONTWRITEBYTECODE": 1}
+        names = python(code.format(call), **variables).split()
         return next(name for name in names if name.endswith(".so"))
 
     return run
