@@ -107,6 +107,18 @@ def test_a_middle_axis_above_few_columns(name, shape):
     check(name, sample(shape), 1)
 
 
+@pytest.mark.parametrize("name", ["argmax", "softmax", "log_softmax", "cross_entropy"])
+@pytest.mark.parametrize("shape", [(2, 21, 16384), (1, 60, 16384), (3, 100, 4096)])
+def test_classes_that_lie_a_large_power_of_two_apart(name, shape):
+    check(name, sample(shape), 1)
+
+
+def test_such_classes_in_place():
+    x = sample((2, 21, 16384))
+    expected = tr.softmax(x, 1)
+    np.testing.assert_array_equal(tr.softmax(x, 1, out=x), expected)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int16", "bool"])
 def test_the_first_of_tied_extremes_in_any_block_and_direction(dtype):
     rng = np.random.default_rng(0)

@@ -5,9 +5,11 @@ Cuts depend on shapes and on the machine, never on the thread count, so neither 
 
 import cython
 from cython import bint, cast, cfunc, nogil, pointer
-from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import llabs
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
+    CACHE_WAY_BYTES,
+    CACHE_WAYS,
     CHAIN,
     TILE_CAPACITY,
     Axis,
@@ -114,6 +116,26 @@ def is_better_as_rows(plan: pointer[Plan], frame: pointer[Frame]) -> bint:
         return False
     copying = frame.itemsize * count_bits(stage.elements) * (3 if columns <= 4 else 6)
     return stage.cost * (min(stage.lanes, 8) - columns) > copying * columns
+
+
+@cfunc
+@nogil
+def clashing_arrays(plan: pointer[Plan], frame: pointer[Frame]) -> uint32_t:
+    """Those whose short columns would push themselves out of the cache between two passes.
+
+    Rows that lie a large power of two apart, as the classes of an image do, share a few cache sets.
+    """
+    stage, rows, arrays = frame.stage, frame.length.size, cast(uint32_t, 0)
+    if not (is_columns(frame) and rereads(stage) and frame.planes_at < 0):
+        return 0
+    if rows * plan.limits.shortest_run * frame.itemsize > 2 * plan.limits.piece_bytes:
+        return 0
+    for array in range(stage.inputs + stage.writes_twice):
+        stride = llabs(frame.length.strides[array])
+        per_set = rows * gcd(stride, CACHE_WAY_BYTES) // CACHE_WAY_BYTES
+        if stride and per_set > CACHE_WAYS and has(stage.elements, array):
+            arrays |= bit(array)
+    return arrays
 
 
 @cfunc

@@ -41,6 +41,7 @@ if not cython.compiled:
     from .cuts import (
         bytes_of_states,
         choose_cut,
+        clashing_arrays,
         cut_for_rider,
         cut_into_pieces,
         has_short_planes,
@@ -82,6 +83,8 @@ def plan_stage(
     if for_speed and is_better_as_rows(plan, address(frame)):
         fit(plan, stage, inner_axes_swapped(plan, frame.box), address(frame))
     awkward = awkward_arrays(address(frame))
+    if for_speed:
+        awkward |= clashing_arrays(plan, address(frame))
     if awkward & stage.elements:
         plan_with_copies(plan, address(frame), awkward, for_speed)
     elif not (for_speed and plan_as_wider_columns(plan, address(frame))):

@@ -17,6 +17,8 @@ cdef enum:
     ARENA_BYTES = 8 * ARENA_WORDS
     SMALL_SCRATCH_BYTES = 2048  # are taken from the stack
     FEWEST_REUSED_BYTES = 32 << 20  # of a result that takes the pages of an earlier one
+    CACHE_WAYS = 8  # of a second-level cache
+    CACHE_WAY_BYTES = 64 << 10
     UNAVAILABLE = 1  # in the place of a kernel that could not be built
 
     # These follow kernel.py and schedules/space.py.
