@@ -55,12 +55,21 @@ def _selected_exponentials(name, x, axes, where):
 
 
 def _standardized(x, axes, centred):
-    """The standardised x, and the factor that it took."""
+    """The standardised x, and the factor that it took.
+
+    As rows, since PyTorch's sums over several axes drift by more than the bound for float64.
+    """
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    moved = x.movedim(axes, last)
+    rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], -1).contiguous()
     if centred:
-        x = x - _mean(x.detach(), axes)
-        x = x - _mean(x, axes)
-    factor = (_mean(x * x, axes) + EPS).rsqrt()
-    return x * factor, factor.detach()
+        rows = rows - _mean(rows.detach(), (-1,))
+        rows = rows - _mean(rows, (-1,))
+    factor = (_mean(rows * rows, (-1,)) + EPS).rsqrt().expand_as(rows)
+    plain, factor = (
+        own.reshape(moved.shape).movedim(last, axes) for own in (rows * factor, factor)
+    )
+    return plain, factor.detach()
 
 
 class Gradients:
