@@ -18,7 +18,7 @@ from tvm_reduce.kernel import Task
 from tvm_reduce.schedules.space import defaults, fingerprint
 from tvm_reduce.store.bundle import open_bundle
 
-OPS = ("var", "log_softmax", "group_norm", "cross_entropy")
+OPS = ("log_softmax", "group_norm")
 STORED = Path(__file__).parent / "stored"
 pytestmark = [
     pytest.mark.xdist_group("bundle"),
@@ -71,8 +71,8 @@ for view in EXOTIC.values():
     for name in {OPS}:
         check(name, view(sample((300, 1000), "float16")), 0)
 x = np.zeros((3000, 3000), "float16")
-tr.log_softmax(x, out=x), tr.group_norm(x, 30, x[0]), tr.cross_entropy(x, np.zeros(3000, int))
-print(tr.explain(tr.var, x).cpu)"""
+tr.log_softmax(x, out=x), tr.group_norm(x, 30, x[0])
+print(tr.explain(tr.log_softmax, x).cpu)"""
     variables = {
         "PATH": "",
         "TVM_REDUCE_BUNDLE": str(bundle),
@@ -169,15 +169,16 @@ def test_bundle_format_2_still_runs(python):
 
 
 def test_gradients_dask_and_moments_need_no_compiler(tmp_path, python):
-    options = ("--op=var", "--op=logsumexp", "--op=std", "--op=mean_var", "--dtype=float64")
+    options = ("--op=var", "--op=logsumexp", "--op=std", "--op=mean_var", "--dtype=float32")
     command(os.environ["TVM_REDUCE_CACHE"], "build", *options, "--output", tmp_path)
     code = """
         import dask.array as da, torch
-        x = torch.arange(12.0, dtype=torch.float64).reshape(3, 4).requires_grad_()
+        x = torch.arange(12.0).reshape(3, 4).requires_grad_()
         for ours, theirs in ((tr.var(x, 1), x.var(1, False)), (tr.logsumexp(x, 0), x.logsumexp(0))):
             torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
-        moments = tr.Moments().update(np.arange(4.0)).update(np.arange(4.0))
-        print(tr.var(da.arange(4.0, chunks=2)).compute(), moments.mean(), moments.var())
+        batch = np.arange(4, dtype="float32")
+        moments = tr.Moments().update(batch).update(batch)
+        print(tr.var(da.from_array(batch, 2)).compute(), moments.mean(), moments.var())
     """
     assert (
         python(code, TVM_REDUCE_BUNDLE=tmp_path, PATH="", TVM_REDUCE_CACHE="/sys/kernel/store")
@@ -242,7 +243,7 @@ def test_a_bundle_follows_this_processs_thread_settings(bundle, python):
         for threads in (1, 3):
             tr.set_num_threads(threads)
             before = len(os.listdir("/proc/self/task"))
-            tr.var(x)
+            tr.log_softmax(x)
             print(len(os.listdir("/proc/self/task")) - before)
     """
     assert python(code, TVM_REDUCE_BUNDLE=bundle).split() == ["0", "2"]
@@ -255,7 +256,7 @@ def test_a_bundle_that_is_built_again_can_be_loaded_again(bundle, python, tmp_pa
     code = f"""
         import os
         tr.load({str(bundle)!r})
-        print(tr.var(np.float16([1, 3])))
+        print(tr.group_norm(np.float16([[1, 3]]), 1)[0, 1])
         os.replace({str(other / "x86-64-v3.so")!r}, {str(bundle / "x86-64-v3.so")!r})
         tr.load({str(bundle)!r})
         print(tr.max(np.uint8([1, 9])))

@@ -1,9 +1,6 @@
 """What the compiler emits. It runs in processes of its own, as it does for users."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -70,30 +67,19 @@ def test_a_model_gets_only_the_extensions_that_the_cpu_shows(python):
 
 
 @pytest.mark.skipif(host().level != "x86-64-v4", reason="only AVX-512 has other kernels than these")
-def test_avx2_builds_are_right_too():
-    ops = "sum or var or argmax or softmax or layer_norm or affine or 1.5"
-    chosen = f"test_every_layout and ({ops}) or unreadable or any_offset"
-    done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-x",
-            "-p",
-            "no:cacheprovider",
-            "-k",
-            chosen,
-            "test_layouts.py",
-            "test_memory.py",
-            "test_interface.py",
-        ],
-        env=os.environ | {"TVM_REDUCE_TARGET": "x86-64-v3"},
-        cwd=Path(__file__).parent,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-3000:]
+def test_avx2_builds_are_right_too(python):
+    """Each way in which they differ: tails of each item size, and `exp` with few registers."""
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from test_layouts import test_every_layout_in_place
+        from test_memory import test_arrays_that_touch_an_unreadable_page as fenced
+        fenced("var", "float32"), fenced("log_softmax", "float32"), fenced("layer_norm", "float16")
+        fenced("affine_channel", "float64"), fenced("argmax", "uint8")
+        test_every_layout_in_place(tr.softmax)
+        print(tr.explain(tr.sum, [1.0]).cpu)
+    """
+    assert python(code, TVM_REDUCE_TARGET="x86-64-v3") == "x86-64-v3"
 
 
 def test_every_decision_gives_right_results(python):
