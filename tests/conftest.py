@@ -5,6 +5,7 @@ import textwrap
 
 import hypothesis
 import pytest
+import tiers
 
 import tvm_reduce as tr
 
@@ -16,6 +17,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="Run every test, on every op.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        kept = dict.fromkeys(tiers.usual(items))
+        config.hook.pytest_deselected(items=[each for each in items if each not in kept])
+        items[:] = kept
 
 
 def pytest_configure(config):

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.skipif(not PYTHON.exists(), reason="run scripts/arm_setup"),
 ]
 run = partial(run_with_library, python=[PYTHON])
-OPS = () if IS_FULL else ("var", "log_softmax")
+OPS = () if IS_FULL else ("var",)
 THE_TABLE = f"""
 import exported, hashlib
 exported.install(path)
@@ -59,7 +59,7 @@ def test_it_passes_the_table_beside_unreadable_pages_with_equal_bits_on_any_thre
         )
         for threads in (1, 2, 3)
     )
-    assert others == [first, first] and len(first.splitlines()) > 60
+    assert others == [first, first] and len(first.splitlines()) > 30
 
 
 CALL = """

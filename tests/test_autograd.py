@@ -136,6 +136,7 @@ def test_opcheck(name, monkeypatch):
     assert set(torch.library.opcheck(real, calls[0]).values()) == {"SUCCESS"}
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_gradients_match_float64(name, dtype):
@@ -202,6 +203,7 @@ def test_a_public_function_can_be_compiled_by_itself():
     assert torch.equal(compiled(x, 1), tr.var(x, 1))
 
 
+@pytest.mark.full
 def test_compiled_by_inductor_in_channels_last():
     def model(x, *parameters):
         return tr.batch_norm(x.relu(), *running(x), *parameters, training=True) * x

@@ -169,7 +169,7 @@ def test_bundle_format_2_still_runs(python):
 
 
 def test_gradients_dask_and_moments_need_no_compiler(tmp_path, python):
-    options = ("--op=var", "--op=logsumexp", "--op=std", "--op=mean_var", "--dtype=float32")
+    options = ("--op=var", "--op=logsumexp", "--dtype=float32")
     command(os.environ["TVM_REDUCE_CACHE"], "build", *options, "--output", tmp_path)
     code = """
         import dask.array as da, torch

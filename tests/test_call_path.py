@@ -99,6 +99,7 @@ def test_a_daemon_thread_inside_a_call_does_not_abort_the_exit(python):
     assert [python(code) for _ in range(3)] == ["ending"] * 3
 
 
+@pytest.mark.full
 def test_memory_does_not_grow_with_the_number_of_shapes(python):
     code = """
         def resident(): return int(open("/proc/self/statm").read().split()[1]) * 4096
@@ -167,6 +168,7 @@ def test_what_the_first_release_pickled_or_exported_still_opens():
         torch.testing.assert_close(exported(x, torch.tensor([0, 1])), (losses, losses.mean()))
 
 
+@pytest.mark.full
 def test_an_array_gives_an_array_and_a_tensor_a_tensor(tmp_path):
     code = """
         import numpy as np, torch, tvm_reduce as tr

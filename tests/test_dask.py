@@ -31,6 +31,7 @@ def refuse_to_compute(*_, **__):
     raise AssertionError("computed too early")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", LAZY)
 @pytest.mark.parametrize(
     ("axis", "chunks"), [(0, CHUNKS), ((0, 2), CHUNKS), (None, CHUNKS), (1, (9, -1, 20))]
@@ -141,6 +142,7 @@ def test_operands_are_not_expanded():
     assert peak < x.size / 2
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("chunks", [(4, 3), (-1, 3)])
 def test_masked_blocks(chunks):
     values, mask = sample((10, 7), "float64", offset=9), np.tri(10, 7, dtype=bool)

@@ -26,6 +26,7 @@ def small_layout(turn):
     return list(SMALL_LAYOUTS.values())[turn % len(SMALL_LAYOUTS)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
 def test_every_op_in_every_dtype(name, dtype):

@@ -67,6 +67,7 @@ def test_every_replacement_has_samples():
     assert REPLACEMENTS.keys() - reached == {"norm.ScalarOpt_dim"}  # test_enable.py calls that.
 
 
+@pytest.mark.sampled(3)
 @each_info
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_samples(name, dtype):

@@ -17,10 +17,16 @@ pytestmark = pytest.mark.xdist_group("exports")
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    """Every function in float32, for this CPU."""
-    folder = tmp_path_factory.mktemp("exported")
-    command(os.environ["TVM_REDUCE_CACHE"], "build", "--dtype=float32", "--output", folder)
+def functions(pytestconfig):
+    usual = ["sum", "mean", "max", "var", "softmax"]
+    return list(FUNCTIONS) if pytestconfig.getoption("full") else usual
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory, functions):
+    """In float32, for this CPU."""
+    folder, ops = tmp_path_factory.mktemp("exported"), (f"--op={name}" for name in functions)
+    command(os.environ["TVM_REDUCE_CACHE"], "build", *ops, "--dtype=float32", "--output", folder)
     (path,) = folder.glob("*.so")
     return path
 
@@ -31,7 +37,7 @@ import hashlib
 from shapes import LAYOUTS
 from table import TABLE, check, sample
 others = [((70, 7), 1), ((3000, 3000), 1)]
-for name in TABLE:
+for name in names or TABLE:
     for shape, axis in [*list(LAYOUTS.values())[:-1], *others[: 1 + (name in ("var", "softmax"))]]:
         x = sample(shape, name=name, offset=1)
         for view in (x, x[..., ::-2].T)[: 1 + (x.size < 50_000)]:
@@ -42,15 +48,16 @@ for name in TABLE:
 """
 
 
-def test_the_exports_pass_the_table_with_the_bits_of_the_python_api(library):
-    exported = run("import exported\nexported.install(path)" + THE_TABLE, library)
-    assert exported.splitlines() == run(THE_TABLE, library, without_package=False).splitlines()
-    assert len(exported.splitlines()) > 1000
+def test_the_exports_pass_the_table_with_the_bits_of_the_python_api(library, functions):
+    code = f"names = {[] if functions == list(FUNCTIONS) else functions}" + THE_TABLE
+    exported = run("import exported\nexported.install(path)\n" + code, library)
+    assert exported.splitlines() == run(code, library, without_package=False).splitlines()
+    assert len(exported.splitlines()) > 25 * len(functions)
 
 
-def test_only_the_functions_are_exported_and_no_python_is_needed(library):
+def test_only_the_functions_are_exported_and_no_python_is_needed(library, functions):
     symbols = subprocess.check_output(["nm", "-D", library], text=True)
-    assert set(re.findall(r" T __tvm_ffi_(\w+)", symbols)) == set(FUNCTIONS)
+    assert set(re.findall(r" T __tvm_ffi_(\w+)", symbols)) == set(functions)
     assert not re.search(r" _?Py|TVMBackend", symbols)
 
 
@@ -87,7 +94,8 @@ BAD_CALLS = {
 }
 
 
-def test_a_bad_call_is_an_error_and_writes_nothing(library):
+def test_a_bad_call_is_an_error_and_writes_nothing(library, functions):
+    calls = {call: error for call, error in BAD_CALLS.items() if call.split("(")[0] in functions}
     code = f"""
 import ctypes, tvm_ffi
 x, out = np.ones((3, 4), "float32"), np.full(3, 7, "float32")
@@ -95,15 +103,13 @@ capsule, pointer = x.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
 pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
 ctypes.c_int32.from_address(pointer(capsule, b"dltensor") + 8).value = 2  # As if on a GPU.
 elsewhere = tvm_ffi.from_dlpack(capsule)  # Unlike tvm.runtime, it takes any alignment.
-for call in {list(BAD_CALLS)}:
+for call in {list(calls)}:
     name, _, arguments = call.partition("(")
     try: library[name](*eval("(" + arguments))
     except Exception as error: print(type(error).__name__ + ":", error)
 assert out.tolist() == [7, 7, 7]
 """
-    for found, expected in zip(
-        run(LOAD + code, library).splitlines(), BAD_CALLS.values(), strict=True
-    ):
+    for found, expected in zip(run(LOAD + code, library).splitlines(), calls.values(), strict=True):
         assert found.startswith(expected)
 
 

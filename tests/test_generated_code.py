@@ -82,6 +82,7 @@ def test_avx2_builds_are_right_too(python):
     assert python(code, TVM_REDUCE_TARGET="x86-64-v3") == "x86-64-v3"
 
 
+@pytest.mark.full
 def test_every_decision_gives_right_results(python):
     """Each candidate of each pattern at least once, on lengths that leave every kind of tail."""
     code = f"""

@@ -75,6 +75,7 @@ def test_nothing_overflows_on_the_way():
     close(tr.batch_norm(f32(3e38)[None], f32(-3e38), f32(1e4), eps=0), [[6e36]])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", sorted(set(TABLE) - {"prod"}))
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_extreme_scales_in_every_pattern(name, dtype):
@@ -198,6 +199,7 @@ def test_inf_stays_inf():
     assert tr.mean_var(f32(3e38, 3e38, -inf)).mean == -inf
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_special_values_in_every_pattern(name, dtype):

@@ -31,6 +31,7 @@ def test_tensors_give_what_arrays_give(name, dtype):
     )
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_equal_numpy(dtype):
     rng = np.random.default_rng(0)

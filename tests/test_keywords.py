@@ -44,6 +44,7 @@ def test_every_op_with_where(name):
     check(name, X, 1, where=np.zeros(X.shape, bool), **initial)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", taking("weights"))
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("weights", WEIGHTS)
@@ -70,6 +71,7 @@ def test_every_op_with_dtype(name):
         check(name, x, 1, dtype=dtype)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "keyword", "dtype"),
     [

@@ -13,6 +13,7 @@ from tvm_reduce.schedules.space import CHAIN
 EVERY_MECHANISM = ("sum", "var", "argmax", "log_softmax", "layer_norm", "affine_channel")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_layout(name, dtype):
@@ -49,6 +50,7 @@ def views(draw, name):
     return x, draw(st.none() | hnp.valid_tuple_axes(x.ndim, min_size=1))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", TABLE)
 @settings(max_examples=40)
 @given(data=st.data())
@@ -59,6 +61,7 @@ def test_any_shape_strides_and_axes(name, data):
     np.testing.assert_array_equal(x, before)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", EVERY_MECHANISM)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_length_around_the_tiles(name, dtype):

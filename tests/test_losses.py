@@ -64,6 +64,7 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda each: "+".join(each))
 @pytest.mark.parametrize("soft", [False, True])
 def test_losses_and_gradients(options, soft):

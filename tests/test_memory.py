@@ -25,6 +25,7 @@ def test_arrays_that_touch_an_unreadable_page(name, dtype):
             check(name, fenced(sample(shape, dtype), at_end), axis)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_conditional_passes_beside_an_unreadable_page(name, dtype):
@@ -116,6 +117,7 @@ WITH_KEYWORDS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", WITH_KEYWORDS)
 def test_keywords_and_masks_allocate_little(kind):
     base = np.resize(sample(1001), 8_000_000)

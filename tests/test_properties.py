@@ -18,8 +18,12 @@ SEEDS = range(1500)
 KEYWORD_SEEDS = [seed for seed in range(PLAIN_SEEDS, PLAIN_SEEDS + 2000) if case_of(seed).keywords]
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, *KEYWORD_SEEDS])
-def test_seed(seed):
+@pytest.mark.core
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("seed", "name"), [(seed, case_of(seed).name) for seed in (*SEEDS, *KEYWORD_SEEDS)]
+)
+def test_seed(seed, name):
     check_seed(seed)
 
 

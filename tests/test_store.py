@@ -20,6 +20,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 )
 
 
+@pytest.mark.full
 def test_eight_processes_on_an_empty_store(python, store):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda _: python(CALL, TVM_REDUCE_CACHE=store), range(8)))
@@ -111,6 +112,7 @@ print(len(list(records.read(records.user_log(host()), "winner"))))
     assert not list(store.rglob(".partial*"))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("libraries", "number"), [(1, signal.SIGKILL), (9, signal.SIGKILL), (5, signal.SIGINT)]
 )

@@ -12,6 +12,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name", [*KERNELS, "var keepdims", "mean", "max", "norm 1.5", "normalize 2", "batch_norm"]
 )

@@ -176,6 +176,7 @@ def trial_count(store):
     return len(list(records.read(log_of(store), "trial")))
 
 
+@pytest.mark.full
 def test_tuning_goes_on_after_a_crash_and_stops_cleanly(python, store):
     tune = start(store, "tune", "--op", "var")
     wait_until(lambda: trial_count(store) >= 1)
@@ -200,6 +201,7 @@ def test_tuning_goes_on_after_a_crash_and_stops_cleanly(python, store):
     assert python(CALL, TVM_REDUCE_CACHE=store) == RIGHT
 
 
+@pytest.mark.full
 def test_sigkill_at_several_points_loses_nothing(python, store):
     before = b""
     points = [
@@ -222,6 +224,7 @@ def test_sigkill_at_several_points_loses_nothing(python, store):
     assert len(set(measured)) == len(measured), "a resumed run measured a candidate again"
 
 
+@pytest.mark.full
 def test_two_tunes_at_once_take_turns(python, store):
     tunes = [start(store, "tune", "--minutes", 0.15, "--op", op) for op in ("var", "sum")]
     outputs = "".join(each.communicate(timeout=200)[0] for each in tunes)

@@ -153,6 +153,7 @@ def test_integers_with_nothing_left_become_nan(backed):
     assert_same(found, data.where(mask()).astype(float).sum("lon", min_count=1))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", WEIGHTED)
 def test_weights(name, backed):
     weights = labelled("lat", seed=3)
