@@ -147,6 +147,7 @@ def test_half_gradients_match_float64(name, dtype):
     assert_near(found, exact, 2 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", STOCK)
 @pytest.mark.parametrize(
     "shape", [(40, 6, 300), (2, 4, 70_001), (3000, 4, 3), (5, 48, 700), (70, 600, 20)]

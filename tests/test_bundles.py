@@ -168,6 +168,7 @@ def test_bundle_format_2_still_runs(python):
     assert found.startswith("[29 61 93] 255 (3, 20000)\nx has no elements")
 
 
+@pytest.mark.full
 def test_gradients_dask_and_moments_need_no_compiler(tmp_path, python):
     options = ("--op=var", "--op=logsumexp", "--dtype=float32")
     command(os.environ["TVM_REDUCE_CACHE"], "build", *options, "--output", tmp_path)

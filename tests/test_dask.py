@@ -47,6 +47,7 @@ def test_lazy_results_are_as_accurate(name, axis, chunks):
     assert_close(result, exact, entry.scale(wide, axis, exact), entry.slack)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "bfloat16", "float64"])
 def test_other_dtypes_and_keepdims(dtype):
     x = np.arange(60).reshape(6, 10).astype(dtype)
@@ -76,6 +77,7 @@ def assert_as_eager(function, x, chunks, axis, rtol=1e-12, **options):
         np.testing.assert_allclose(found, expected, rtol=rtol)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["sum", "nanmean", "nanstd", "logsumexp", "nancount", "softmax"])
 @pytest.mark.parametrize(("axis", "chunks"), [((0, 2), CHUNKS), (1, (9, -1, 20))])
 def test_masks_and_weights_are_as_accurate(name, axis, chunks):
@@ -94,6 +96,7 @@ def test_masks_and_weights_are_as_accurate(name, axis, chunks):
         assert_close(result, exact, entry.scale(wide, axis, exact, **options), entry.slack)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("chunks", [(4, 3), (-1, 3), None])
 def test_operands_of_any_shape_and_chunks(chunks):
     x, random = sample((10, 7), "float64", offset=9), np.random.default_rng(2)
@@ -105,6 +108,7 @@ def test_operands_of_any_shape_and_chunks(chunks):
             assert_as_eager(tr.mean, x, chunks, axis, where=lazy_where, weights=weights.tolist())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("chunks", [(4, 3), (-1, 3)])
 def test_initial_dtype_and_temperature(chunks):
     x, where = sample((10, 7), offset=9), np.arange(7) != 2

@@ -106,6 +106,7 @@ def passes(check, function, leaves):
         return False
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("name", [name for name, info in INFOS.items() if info.supports_autograd])
 def test_first_and_second_derivatives(name):

@@ -99,6 +99,7 @@ def test_parts_of_very_different_scales(name):
         check(name, x.reshape(shape), axis)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name", ["var", "nanvar", "mean_var", "layer_norm", "batch_norm training", "group_norm"]
 )

@@ -15,6 +15,7 @@ X = sample((6, 20))
 WEIGHT = np.ones(20, "float32")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_tensors_give_what_arrays_give(name, dtype):

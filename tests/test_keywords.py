@@ -71,7 +71,7 @@ def test_every_op_with_dtype(name):
         check(name, x, 1, dtype=dtype)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("name", "keyword", "dtype"),
     [

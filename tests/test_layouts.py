@@ -82,6 +82,7 @@ EXOTIC = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "name", [*EVERY_MECHANISM, "cross_entropy", "batch_norm training", "mean", "rms_norm"]
 )

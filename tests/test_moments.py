@@ -56,6 +56,7 @@ def weighted(x, weights):
     return weights.sum(0), *means
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("how", ["skipna", "where", "weights", "masked"])
 def test_a_stream_with_gaps(dtype, how, tmp_path):

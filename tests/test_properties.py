@@ -19,7 +19,7 @@ KEYWORD_SEEDS = [seed for seed in range(PLAIN_SEEDS, PLAIN_SEEDS + 2000) if case
 
 
 @pytest.mark.core
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("seed", "name"), [(seed, case_of(seed).name) for seed in (*SEEDS, *KEYWORD_SEEDS)]
 )

@@ -39,6 +39,19 @@ def write_winner(store, **changes):
         log.write(dataclasses.replace(record, **changes).line())
 
 
+def test_a_short_tune_measures_candidates(python, store):
+    for _ in range(3):  # On a slow machine, starting may take all of a short run.
+        output = command(store, "tune", "--minutes", 0.25, "--op", "sum")
+        if trials := list(records.read(log_of(store), "trial")):
+            break
+    assert "The cost model knew" in output and "dropped" not in output
+    assert trials and all(each.seconds for each in trials)
+    assert (
+        python("print(tr.sum(np.ones((70, 300), 'float32')))", TVM_REDUCE_CACHE=store) == "21000.0"
+    )
+
+
+@pytest.mark.full
 def test_a_real_tune_is_used_by_the_next_call(python, store, tmp_path):
     """The incumbent is a poor choice for this call, so that the search is sure to beat it."""
     task = Task("softmax", "medium_rows", "cache")

@@ -128,6 +128,7 @@ def test_indices(name, backed):
         getattr(backed(field()).tr, name)("time").compute()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", SHARED)
 def test_where(name, backed):
     for data in (field(), dataset().drop_vars("level")):
