@@ -96,10 +96,10 @@ def test_each_task_has_cases_that_reach_it(level):
         settings.use(before)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["x86-64-v3", "x86-64-v4", "authenticamd-25-1", "authenticamd-26-2", "genuineintel-6-85"],
-)
+CURRENT = ["authenticamd-23-1", "authenticamd-25-1", "authenticamd-26-2", "genuineintel-6-85"]
+
+
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4", *CURRENT])
 def test_shipped_records_are_current(name):
     shipped = list(records.read(records.SHIPPED / name / records.FILE_NAME, "winner"))
     assert shipped
