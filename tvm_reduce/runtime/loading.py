@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import os
 import threading
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,6 @@ def call_name(description: Description, layout: tuple[Any, ...]) -> str:
 class Loader:
     def __init__(self, own: Settings) -> None:
         self.settings = own
-        self.tuned_call = lru_cache(maxsize=1024)(self._tuned_call)
         self._prebuilt = own if own.bundle else own.installed
 
     def describe(self, op: Op, dtype: int) -> tuple[Description, frozenset[tuple[int, ...]]]:
@@ -108,7 +107,7 @@ class Loader:
         sources = filter(None, (self.settings, self._prebuilt))
         return [call for source in sources for call in source.tuned_calls(stage)]
 
-    def _tuned_call(self, description: Description, layout: tuple[Any, ...]) -> str:
+    def tuned_call(self, description: Description, layout: tuple[Any, ...]) -> str:
         name = call_name(description, layout)
         return name if name in self._tuned_calls(description.stage) else ""
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 import cython
-from cython import bint, cast, cfunc, declare, exceptval, pointer
+from cython import NULL, bint, cast, cfunc, declare, exceptval, pointer
 from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.cpython.mem import PyMem_RawFree, PyMem_RawMalloc
+from cython.cimports.libc.stdint import int64_t
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
     DTYPES,
     GEOMETRY_FIELDS,
@@ -26,6 +27,8 @@ if not cython.compiled:
     from ..planner.binding import working_dtype
     from ..planner.numbers import itemsize_of
 
+MOST_LAYOUTS = declare(cython.int, 1024)
+
 
 @cython.final
 @cython.cclass
@@ -36,6 +39,7 @@ class Routine:
     stages: Stage[MOST_STAGES]
     description: Any
     tuned_shapes: frozenset[tuple[int, ...]]
+    by_layout: dict[bytes, Any]  # for those shapes: the tuned routine, or False
     fixed_kernels: dict[tuple[int, int, bytes], int]
     has_stages: bint
     entry: Entry  # of an exported library that has this routine, or none
@@ -47,6 +51,7 @@ class Routine:
     def __init__(self, description: Any, tuned_shapes: frozenset[tuple[int, ...]]) -> None:
         self.description, self.tuned_shapes = description, tuned_shapes
         self.signature, self.fixed_kernels = description.signature, {}
+        self.by_layout = {}
         self.result_dtype, self.refusal = -1, description.stage.op.refusal
         if prebuilt := description.prebuilt:
             self.entry = cast(Entry, cast(cython.size_t, prebuilt.entry))
@@ -157,12 +162,36 @@ def layout_of_call(plan: pointer[Plan]) -> tuple[Any, ...]:
 
 
 @cfunc
+def packed_layout(plan: pointer[Plan]) -> bytes:
+    """It tells calls apart as `layout_of_call` does, in a tenth of the time."""
+    box, arrays = plan.box, plan.signature.inputs + plan.signature.results
+    packed = PyBytes_FromStringAndSize(NULL, 8 * (1 + arrays + box.rank * (1 + arrays)))
+    numbers = cast(pointer[int64_t], cast(cython.p_char, packed))
+    numbers[0] = plan.call.given
+    for array in range(arrays):
+        numbers[1 + array] = box.arrays[array].dtype
+    for at in range(box.rank):
+        numbers += 1 + arrays
+        numbers[0] = 2 * box.axes[at].size + box.axes[at].reduced
+        for array in range(arrays):
+            numbers[1 + array] = box.axes[at].strides[array]
+    return packed
+
+
+@cfunc
 def tuned_routine(library: Library, routine: Routine, plan: pointer[Plan]) -> Routine:
     """The routine with the decisions for just this call, if it was in a tuned workload."""
     if shape_of_call(plan) not in routine.tuned_shapes:
         return routine
-    call = library.loader.tuned_call(routine.description, layout_of_call(plan))
-    return other_routine(library, routine.description.stage, call) if call else routine
+    key = packed_layout(plan)
+    found = routine.by_layout.get(key)
+    if found is None:
+        call = library.loader.tuned_call(routine.description, layout_of_call(plan))
+        found = other_routine(library, routine.description.stage, call) if call else False
+        if len(routine.by_layout) >= MOST_LAYOUTS:
+            routine.by_layout.clear()
+        routine.by_layout[key] = found
+    return found or routine
 
 
 @cfunc

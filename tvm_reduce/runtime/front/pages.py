@@ -32,11 +32,12 @@ from cython.cimports.tvm_reduce.runtime.front.numpy_api import (
     PyDataMem_Handler,
     PyDataMem_SetHandler,
 )
-from cython.cimports.tvm_reduce.runtime.front.system import MREMAP_MAYMOVE, mremap
+from cython.cimports.tvm_reduce.runtime.front.system import MREMAP_FIXED, MREMAP_MAYMOVE, mremap
 from cython.cimports.tvm_reduce.runtime.planner.structs import FEWEST_REUSED_BYTES
 from numpy._core import multiarray
 
 MOST_SPARE_BYTES = declare(size_t, 256 << 20)
+HUGE_PAGE_BYTES = declare(size_t, 2 << 20)
 # A mapping starts with its size. Large inputs start just after a page does, and loads would wait
 # for stores that run a little ahead of them in their own pages.
 SIZE_BYTES = declare(size_t, 4096)
@@ -65,12 +66,39 @@ def forget_spare(place: cython.int) -> cython.void:
 
 
 @cfunc
+def aligned_mapping(size: size_t) -> p_void:
+    """It starts a huge page, so that none is split if the pages move to another such mapping."""
+    spacious, flags = size + HUGE_PAGE_BYTES, MAP_PRIVATE | MAP_ANONYMOUS
+    found = mmap(NULL, spacious, PROT_READ | PROT_WRITE, flags, -1, 0)
+    if found == MAP_FAILED:
+        return found
+    skipped = -cast(size_t, found) % HUGE_PAGE_BYTES
+    if skipped:
+        munmap(found, skipped)
+    return mremap(cast(p_char, found) + skipped, spacious - skipped, size, 0)
+
+
+@cfunc
 def fresh_block(context: p_void, count: size_t, itemsize: size_t) -> p_void:
     size = count * itemsize + SIZE_BYTES
-    start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    start = aligned_mapping(size)
     if start != MAP_FAILED and wants_huge_pages:
         madvise(start, size, MADV_HUGEPAGE)
     return block_in(start, size)
+
+
+@cfunc
+def refitted(start: p_void, old_size: size_t, size: size_t) -> p_void:
+    """Only whole huge pages are kept, or changing sizes would break up one after another."""
+    whole = min(old_size, size) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
+    munmap(cast(p_char, start) + whole, old_size - whole)
+    moved = target = aligned_mapping(size)
+    if target != MAP_FAILED:
+        moved = mremap(start, whole, size, MREMAP_MAYMOVE | MREMAP_FIXED, target)
+    if moved != MAP_FAILED:
+        return moved
+    munmap(start, whole)  # Its user may have advised on a part, which splits a mapping.
+    return MAP_FAILED
 
 
 @cfunc
@@ -87,9 +115,9 @@ def reused_block(context: p_void, wanted: size_t) -> p_void:
     for place in range(spare_count):
         if gap_to_spare(place, size) <= gap_to_spare(best, size):
             best = place
-    start = mremap(spare_starts[best], spare_sizes[best], size, MREMAP_MAYMOVE)
-    if start == MAP_FAILED:  # Its user may have advised on a part, which splits a mapping.
-        munmap(spare_starts[best], spare_sizes[best])
+    start = cast(p_void, spare_starts[best])
+    if size != spare_sizes[best]:
+        start = refitted(start, spare_sizes[best], size)
     forget_spare(best)
     return fresh_block(context, wanted, 1) if start == MAP_FAILED else block_in(start, size)
 

@@ -3,8 +3,9 @@
 from cpython.object cimport PyObject
 
 cdef extern from "<sys/mman.h>":
+    enum: MREMAP_FIXED
     enum: MREMAP_MAYMOVE
-    void* mremap(void*, size_t, size_t, int)
+    void* mremap(void*, size_t, size_t, int, ...)
 
 cdef extern from "Python.h":
     ctypedef void* vectorcallfunc
