@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import tvm_reduce as tr
+from tvm_reduce.runtime.dispatch import observed, run
+from tvm_reduce.runtime.plans import plan_of
 from tvm_reduce.tuning.workload import read_workload
 
 STORED = Path(__file__).parent / "stored" / "workload-1.json"
@@ -21,7 +23,9 @@ def test_record_writes_shapes_and_counts(tmp_path):
         tr.vector_norm(np.ones((7, 9)), 3, (0, 1))
         raise KeyError
     tr.sum(image)
-    assert (tmp_path / "calls.json").read_text() == STORED.read_text()
+    expected = STORED.read_text().replace('"format": 1', '"format": 2')
+    left_out = '"operands": {"weight": null, "bias": null}, "out"'
+    assert (tmp_path / "calls.json").read_text() == expected.replace('"out"', left_out)
 
 
 def test_a_recorded_training_step_reads_back(tmp_path):
@@ -88,10 +92,29 @@ def test_a_mistake_names_the_call_and_the_cause(tmp_path, change, cause):
         (b"", "edited"),
         (b'{\n"calls": [}', "line 2"),
         ("{}".encode("utf-16"), "UTF-8"),
-        (b'{"format": 2, "calls": [1]}', "format"),
+        (b'{"format": 3, "calls": [1]}', "format"),
     ],
 )
 def test_an_unreadable_file_names_the_cause(tmp_path, content, cause):
     (tmp_path / "edited").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
         read_workload(tmp_path / "edited", True)
+
+
+def test_a_recorded_call_is_tuned_with_the_operands_that_it_had(tmp_path):
+    x, row = np.ones((30, 200), "float32"), np.ones(200, "float32")
+    calls = [
+        (tr.layer_norm, {}),
+        (tr.layer_norm, {"weight": row}),
+        (tr.layer_norm, {"weight": row, "bias": row}),
+        (tr.var, {"axis": 0, "where": row > 0, "weights": x[:, :1].copy()}),
+    ]
+    for function, keywords in calls:
+        with tr.record(tmp_path / "calls.json"):
+            function(x, **keywords)
+        names = []
+        with observed(lambda site, names=names: names.append(plan_of(site).name)):
+            function(x, **keywords)
+        ((case, _),) = read_workload(tmp_path / "calls.json", to_run=True)
+        assert [case.plan().name] == names
+        assert run(*case.site(case.arrays())).shape == function(x, **keywords).shape

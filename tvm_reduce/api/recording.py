@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,18 @@ from ..runtime.dispatch import Site, observed
 from ..runtime.plans import dense_strides, plan_of
 from ..store.files import write_whole
 
-FORMAT = 1
+FORMAT = 2
+
+
+def _unusual_operands(site: Site, shape: Sequence[int]) -> dict[str, Any]:
+    """Those that are left out or broadcast, either of which takes other kernels."""
+    found: dict[str, Any] = {}
+    for name, each in zip(site.op.arrays[1:], site.parameters):
+        if each is None:
+            found[name] = None
+        elif site.op.arguments[name].broadcasts and tuple(each.shape) != tuple(shape):
+            found[name] = tuple(each.shape)
+    return found
 
 
 def _describe(site: Site) -> dict[str, Any]:
@@ -27,6 +38,8 @@ def _describe(site: Site) -> dict[str, Any]:
     entry["axis" if form < Form.CHANNELS else "channel_axis"] = np.asarray(site.axis).tolist()
     if form is Form.GROUPS:
         entry["num_groups"] = int(site.option)
+    if operands := _unusual_operands(site, plan.shape):
+        entry["operands"] = operands
     return entry if site.out is None else entry | {"out": True}
 
 

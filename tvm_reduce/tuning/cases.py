@@ -28,6 +28,8 @@ class Case:
     groups: int = 0
     strides: tuple[int, ...] | None = None  # in elements; None is C order
     out: bool = False
+    operands: tuple[tuple[str, tuple[int, ...] | None], ...] = ()
+    """The shapes of those that are broadcast, and None for those that are left out."""
 
     def __str__(self) -> str:
         return f"{self.op.name} {self.dtype} {'x'.join(map(str, self.shape))}"
@@ -61,19 +63,22 @@ class Case:
         }
         return tuple(typical.get(name, 0) for name in self.op.scalars)
 
-    def arrays(self, with_data: bool = True) -> list[Array]:
+    def arrays(self, with_data: bool = True) -> list[Any]:
         """x and the op's parameters."""
         shapes = bind(self.op, self.form, self.shape, self.axis, self.groups).shapes
-        made: list[Array] = []
+        made: list[Array | None] = []
         for name, role, dtype in self.program.inputs:
             role = Role.ELEMENT if self.op.arguments[name].broadcasts else role
-            layout = phantom(shapes[role], self.strides if role is Role.ELEMENT else None, dtype)
-            made.append(_filled(layout, dtype, role, seed=len(made)) if with_data else layout)
-        # An op that updates its inputs must not write to data that other cases share.
-        return [
-            each.copy() if name in self.op.updates and with_data else each
-            for name, each in zip(self.op.arrays, made)
-        ]
+            shape = dict(self.operands).get(name, shapes[role])
+            if shape is None:
+                made.append(None)
+                continue
+            is_like_x = role is Role.ELEMENT and shape == shapes[role]
+            layout = phantom(shape, self.strides if is_like_x else None, dtype)
+            own = _filled(layout, dtype, role, seed=len(made)) if with_data else layout
+            # An op that updates its inputs must not write to data that other cases share.
+            made.append(own.copy() if name in self.op.updates and with_data else own)
+        return made
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -82,7 +82,8 @@ def _results(call: Callable[[], Any]) -> list[Array]:
 def _expected(case: Case, base: Settings) -> list[Array]:
     """The default schedule's results in float64."""
     wide = [
-        each.astype("float64") if "float" in each.dtype.name else each for each in case.arrays()
+        each.astype("float64") if each is not None and "float" in each.dtype.name else each
+        for each in case.arrays()
     ]
     library = compiled.Library(Loader(_Trying(base, None, "", {})))
     return _results(_bound(replace(case, out=False), wide, library))
@@ -101,6 +102,7 @@ def _check(case: Case, call: Callable[[], Any], base: Settings) -> None:
             [result, expected], flags, op_dtypes=["d", "d"], casting="unsafe"
         ):
             close = np.abs(found - exact) <= tolerance * (np.abs(exact) + floor)
+            close |= np.isnan(found) & np.isnan(exact)  # A mask may leave an output nothing.
             if not close.all() and not (close | (found == exact.astype(result.dtype))).all():
                 raise ValueError(f"wrong result for {case}")
 

@@ -28,6 +28,7 @@ class Entry(BaseModel):
     num_groups: int | None = None
     ord: float = Field(2, allow_inf_nan=True)
     out: bool = False
+    operands: dict[str, tuple[Annotated[int, Field(ge=0)], ...] | None] = {}
     count: int = Field(1, ge=0)
 
     def _op(self) -> Op:
@@ -56,6 +57,8 @@ class Entry(BaseModel):
             )
         if self.strides is not None and len(self.strides) != len(self.shape):
             raise ValueError("strides and shape must be equally long")
+        if unknown := set(self.operands) - set(op.arrays[1:]):
+            raise ValueError(f"{self.op} has no operand {min(unknown)!r}")
         return Case(
             op,
             self.dtype,
@@ -64,13 +67,14 @@ class Entry(BaseModel):
             self.num_groups or 0,
             self.strides,
             self.out,
+            tuple(self.operands.items()),
         )
 
 
 class File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = FORMAT  # type: ignore[assignment]
+    format: Literal[1, 2] = FORMAT  # type: ignore[assignment]
     calls: list[Any] = Field(min_length=1)
 
 

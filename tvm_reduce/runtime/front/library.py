@@ -184,7 +184,7 @@ def tuned_routine(library: Library, routine: Routine, plan: pointer[Plan]) -> Ro
     if shape_of_call(plan) not in routine.tuned_shapes:
         return routine
     key = packed_layout(plan)
-    found = routine.by_layout.get(key)
+    found: Any = routine.by_layout.get(key)
     if found is None:
         call = library.loader.tuned_call(routine.description, layout_of_call(plan))
         found = other_routine(library, routine.description.stage, call) if call else False
