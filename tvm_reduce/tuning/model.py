@@ -17,7 +17,7 @@ from ..store.records import Record
 from .features import UNKNOWN_SIZES, Traits, features
 
 _PARAMETERS = {
-    "max_depth": 7,
+    "max_depth": 9,
     "eta": 0.12,
     "min_child_weight": 4,
     "colsample_bytree": 0.8,
