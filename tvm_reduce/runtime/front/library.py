@@ -1,4 +1,4 @@
-"""What is kept between calls: each op's stages and the kernels that are loaded, never a shape."""
+"""What is kept between calls: each op's stages, its loaded kernels, and which calls are tuned."""
 
 from typing import Any
 
@@ -163,7 +163,7 @@ def layout_of_call(plan: pointer[Plan]) -> tuple[Any, ...]:
 
 @cfunc
 def packed_layout(plan: pointer[Plan]) -> bytes:
-    """It tells calls apart as `layout_of_call` does, in a tenth of the time."""
+    """It tells calls apart as `layout_of_call` does, without building its tuples."""
     box, arrays = plan.box, plan.signature.inputs + plan.signature.results
     packed = PyBytes_FromStringAndSize(NULL, 8 * (1 + arrays + box.rank * (1 + arrays)))
     numbers = cast(pointer[int64_t], cast(cython.p_char, packed))
