@@ -5,14 +5,16 @@ columns folds its block in registers. `rfactor` over the rows of a block gives n
 enough independent additions. The planner widens very narrow ones by taking several rows as one.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+
 from tvm import te, tirx
 
-from ..codegen.expressions import Expr, index
+from ..codegen.expressions import Expr, anywhere, index
 from ..codegen.nest import cursor
 from ..codegen.stages import factored, merge_lanes, schedule_of, shuffle, span, vectorize
 from ..expr.program import Pass
 from .grid import ceil_div
-from .tile import ALWAYS, Place, Tile, fold_types, reduced_folds
+from .tile import ALWAYS, Place, Tile, flag_of, fold_types, reduced_folds
 
 SAMPLED_ROWS = 16
 
@@ -24,9 +26,14 @@ class Columns(Tile):
         let, height = self.nest.let, self.decisions["block"]
         if sweep.sample:
             self.sampled = let("sampled", tirx.min(self.length, SAMPLED_ROWS))
-            step = let("step", tirx.truncdiv(self.length, self.sampled))
-            self.fold_block(sweep, index(0), index(0), self.sampled, step, ALWAYS, ALWAYS)
+            # An even step from the first row would keep meeting the borders of images.
+            step = let("step", (tirx.truncdiv(self.length, self.sampled) - 1) | index(1))
+            top = let("top", tirx.truncdiv(self.length - 1 - (self.sampled - 1) * step, 2))
+            self.fold_block(sweep, index(0), top, self.sampled, step, ALWAYS, ALWAYS)
             return
+        if sweep.when is not None:
+            self.prepare([flag_of(sweep.when)])
+            self.fill_with_ones(sweep)
         with (
             self.nest.loop("plane", self.planes) as plane,
             self.nest.loop("block", ceil_div(self.length, height)) as block,
@@ -41,6 +48,8 @@ class Columns(Tile):
         width, ways = self.lanes * self.decisions["vectors"], self.decisions["rows"]
         if self.is_crowded(sweep):
             width, ways = self.lanes, 1
+        elif self.cpu.has_few_registers and len(sweep.folds) * ways * width > 12 * self.lanes:
+            width = max(self.lanes, width // 2)  # Else the partial results would spill.
         start, types = cursor(), fold_types(sweep)
         row = te.reduce_axis((index(0), rows), "row")
 
@@ -75,4 +84,17 @@ class Columns(Tile):
             ]
             self.accumulate(sweep, results, span(start, width), first, last)
 
-        self.across(width, start, group)
+        def group_if_needed(valid: Expr | None) -> None:
+            with self._if_needed(sweep, span(start, width)):
+                group(valid)
+
+        self.across(width, start, group_if_needed)
+
+    def _if_needed(self, sweep: Pass, columns: Expr) -> AbstractContextManager[None]:
+        """Among many columns, there is often one in doubt. Only its group is read again."""
+        if sweep.when is None or self.kernel.length:
+            return nullcontext()
+        flags = self.stored[flag_of(sweep.when)][columns]
+        return self.nest.when(
+            anywhere(flags > tirx.Broadcast(tirx.const(0, "int32"), columns.lanes))
+        )

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from tvm import tirx
 
 from ..codegen.expressions import Expr, express, index
+from ..codegen.memory import Prefetch
 from ..codegen.nest import Buffer, address_of
 from ..codegen.stages import elementwise, shuffle, span
 from ..cpu import Cpu
@@ -73,11 +74,19 @@ class Copies(Grid):
             loaded = self.nest.registers("loaded", stored_as(self.dtypes["source"]), lanes)
             self._load(loaded, lambda lane: self._at("source", row, start + lane), step, lanes)
             target = (self._at("target", row, start), index(0))
+            if step == 1:
+                self._prefetch_next_row(row, start)
             self.nest.add(
                 elementwise(1, lanes, lambda lane: [self._converted(loaded[lane])], [target])
             )
         if spares_last:
             self._copy_element(row, count)
+
+    def _prefetch_next_row(self, row: Expr, position: Expr) -> None:
+        """The hardware takes too long to find each short row by itself."""
+        for name, dtype in self.dtypes.items():
+            ahead = tirx.truncdiv((row + 1) * self.strides[name][KEPT], ITEMSIZE[dtype])
+            self.nest.add(tirx.Evaluate(self.memory.touch(Prefetch(name, ahead, 3), position)))
 
     def _load(
         self, loaded: Buffer, source_at: Callable[[int], Buffer], step: int | None, lanes: int

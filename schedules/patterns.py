@@ -6,8 +6,10 @@ from ..cpu import Cpu
 from ..kernel import Copy, Decisions, Kernel
 from .columns import Columns
 from .copies import Copies
+from .pipeline import PipelinedRows
 from .rows import MediumRows, Rows
 from .short_rows import ShortRows
+from .space import is_pipelined
 from .tile import Tile
 
 PATTERNS: dict[str, type[Tile]] = {
@@ -23,4 +25,5 @@ PATTERNS: dict[str, type[Tile]] = {
 def scheduled(kernel: Kernel | Copy, decisions: Decisions, cpu: Cpu) -> tirx.PrimFunc:
     if isinstance(kernel, Copy):
         return Copies(kernel, cpu).function()
-    return PATTERNS[kernel.pattern](kernel, decisions, cpu).function()
+    pattern = PipelinedRows if is_pipelined(kernel.stage, decisions) else PATTERNS[kernel.pattern]
+    return pattern(kernel, decisions, cpu).function()

@@ -18,9 +18,13 @@ from ..codegen.stages import factored, merge_lanes, schedule_of, span, substitut
 from ..dtypes import ITEMSIZE
 from ..expr.program import Pass
 from ..kernel import PLANES, POSITION
+from .chains import in_chains
 from .grid import ceil_div
-from .space import CHAIN, NONE, lanes_for
+from .space import CHAIN, NONE, lanes_for, medium_vectors_of
 from .tile import ALWAYS, Place, Tile, fold_types, reduced_folds
+
+LONG_CHAIN = 1024
+"""Terms per lane in a block of a pass that only compares."""
 
 
 class Block(NamedTuple):
@@ -47,11 +51,37 @@ class Rows(Tile):
             own = [self._row(first_row + row) for row in range(rows)]
             with self.holding(sweep.terms, own):
                 for block, first, last in (
-                    [(single, ALWAYS, ALWAYS)] if single else self._blocks(width)
+                    [(single, ALWAYS, ALWAYS)]
+                    if single
+                    else self._blocks(width, self._chain_in(sweep))
                 ):
                     with self._unless_found(sweep, first_row, block, first, width):
                         results = self._fold_block(sweep, first_row, width, block)
-                        self.accumulate(sweep, results, span(first_row, rows), first, last)
+                        self.accumulate_rows(sweep, results, first_row, first, last)
+
+    def accumulate_rows(
+        self, sweep: Pass, blocks: Sequence[Expr], row: Expr, first: Expr, last: Expr
+    ) -> None:
+        self.accumulate(sweep, blocks, span(row, self.decisions["rows"]), first, last)
+
+    def takes_turns(self, sweep: Pass) -> bool:
+        """Whether the rows in flight share only the folding of their lanes."""
+        return self.is_crowded(sweep)
+
+    def _chain_in(self, sweep: Pass) -> int:
+        """Only sums and products drift or overflow, so other passes fold their lanes seldom."""
+        is_free = not (
+            sweep.kinds & {"add", "mul"} or sweep.when or self._passes_over_blocks(sweep)
+        )
+        return LONG_CHAIN if is_free else CHAIN
+
+    def _passes_over_blocks(self, sweep: Pass) -> bool:
+        """A search of one row for a first position passes over blocks that lie after a find.
+
+        Where the data has to be prefetched, this second pass is too small a share to matter.
+        """
+        is_alone_in_cache = (self.decisions["rows"], self.decisions["prefetch"]) == (1, NONE)
+        return is_alone_in_cache and sweep.finds_first
 
     def _lanes_in(self, sweep: Pass) -> int:
         """A search for bytes counts in int32, but finds their extreme a whole vector at a time."""
@@ -61,12 +91,7 @@ class Rows(Tile):
     def _unless_found(
         self, sweep: Pass, first_row: Expr, block: Block, is_first: Expr, width: int
     ) -> AbstractContextManager[None]:
-        """A search of one row for a first position passes over blocks that lie after a find.
-
-        Where the data has to be prefetched, this second pass is too small a share to matter.
-        """
-        is_alone_in_cache = (self.decisions["rows"], self.decisions["prefetch"]) == (1, NONE)
-        if not (is_alone_in_cache and sweep.finds_first):
+        if not self._passes_over_blocks(sweep):
             return nullcontext()
         plane_step, step = self.strides[POSITION][PLANES:]
         spans = ((block.planes - 1) * plane_step, (block.vectors * width + block.rest - 1) * step)
@@ -82,7 +107,7 @@ class Rows(Tile):
     def _without_repeats(self, stage: Stmt, first_row: Expr, sweep: Pass) -> Stmt:
         """A pass that writes may be writing over x, so it must not read a row twice."""
         writes = self.waiting in sweep.terms
-        if self.decisions["rows"] == 1 or not (writes or self.is_crowded(sweep)):
+        if self.decisions["rows"] == 1 or not (writes or self.takes_turns(sweep)):
             return stage
 
         def on_loop(loop: Stmt) -> Stmt:
@@ -93,17 +118,21 @@ class Rows(Tile):
 
         return tvm_ffi.structural_map(stage, (tirx.For, on_loop))
 
+    def _without_drift(self, loop: Stmt, sweep: Pass, partials: Sequence[Buffer]) -> Stmt:
+        """The loop over a block's vectors, which are few enough here."""
+        return loop
+
     def _single_block(self, width: int) -> Block | None:
         """The whole row, if it is known to be one block."""
         return None
 
-    def _blocks(self, width: int) -> Iterator[tuple[Block, Expr, Expr]]:
+    def _blocks(self, width: int, chain: int) -> Iterator[tuple[Block, Expr, Expr]]:
         """Inside loops over the blocks: the block, whether it is the first, and the last.
 
-        A block is as many planes, or as much of one, as a lane can add without drift.
+        A block is as many planes, or as much of one, as gives each lane `chain` terms.
         """
-        let, reach = self.nest.let, CHAIN * width
-        planes = let("planes", tirx.max(1, tirx.truncdiv(CHAIN, ceil_div(self.length, width))))
+        let, reach = self.nest.let, chain * width
+        planes = let("planes", tirx.max(1, tirx.truncdiv(chain, ceil_div(self.length, width))))
         with (
             self.nest.loop("stack", ceil_div(self.planes, planes)) as stack,
             self.nest.loop("stretch", ceil_div(self.length, reach)) as stretch,
@@ -163,7 +192,7 @@ class Rows(Tile):
         sch = schedule_of(te.compute((index(rows),), folded, "fold"))
         partial = sch.rfactor(sch.get_loops(sch.get_sblock("fold"))[-1], factor_axis=1)
         row_loop, plane_loop, step_loop, lane_loop = sch.get_loops(partial)
-        in_turn = self.is_crowded(sweep)  # The rows then share only the folding of their lanes.
+        in_turn = self.takes_turns(sweep)
         if not in_turn:
             sch.reorder(plane_loop, step_loop, row_loop, lane_loop)
         sch.unroll(row_loop)
@@ -180,18 +209,16 @@ class Rows(Tile):
                 loop.body, {valid: block.rest.astype("int32"), loop.loop_var: block.vectors}
             )
             last = self.memory.access(last, block.rest, self.prefetch_in(sweep))
-            return sequence(
-                [
-                    tirx.For(loop.loop_var, index(0), block.vectors, loop.kind, full),
-                    tirx.IfThenElse(block.rest > 0, last, None),
-                ]
-            )
+            whole = tirx.For(loop.loop_var, index(0), block.vectors, loop.kind, full)
+            rest = tirx.IfThenElse(block.rest > 0, last, None)
+            return sequence([self._without_drift(whole, sweep, homes), rest])
 
         homes: list[Buffer] = [
             self.nest.registers("partial", dtype, rows * width) for _, dtype in types
         ]
         stage = self._without_repeats(factored(sch, homes), first_row, sweep)
-        self.nest.add(tvm_ffi.structural_map(stage, (tirx.For, peel)))
+        with self.nest.reusing_stack():
+            self.nest.add(tvm_ffi.structural_map(stage, (tirx.For, peel)))
         starts = range(0, rows * width, width)
         return [
             merge_lanes(
@@ -206,13 +233,20 @@ class Rows(Tile):
 
 
 class MediumRows(Rows):
-    """Rows of a few vectors, for which the loops over blocks would cost more than the data."""
+    """Rows that are one block, as the loops over planes and blocks would cost them dearly."""
 
     has_planes = False
 
     def is_crowded(self, sweep: Pass) -> bool:
         """One row at a time, the constants would be loaded anew for each."""
         return False
+
+    def _without_drift(self, loop: Stmt, sweep: Pass, partials: Sequence[Buffer]) -> Stmt:
+        if sweep.sample or medium_vectors_of(self.kernel.stage, self.decisions, self.cpu) <= CHAIN:
+            return loop
+        kinds = zip(partials, fold_types(sweep))
+        sums = [own for own, (kind, dtype) in kinds if kind == "add" and dtype.startswith("float")]
+        return in_chains(self.nest, loop, sums)
 
     def _single_block(self, width: int) -> Block:
         vectors = self.nest.let("vectors", tirx.truncdiv(self.length, width))

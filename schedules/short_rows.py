@@ -10,12 +10,11 @@ from tvm import tirx
 
 from ..codegen.expressions import Expr, index
 from ..codegen.memory import Prefetch
-from ..codegen.nest import CACHE_LINE, Buffer, address_of
+from ..codegen.nest import CACHE_LINE, Buffer
 from ..codegen.stages import elementwise, shuffle, span
 from ..dtypes import ITEMSIZE, stored_as
 from ..expr.program import Pass, Role
 from ..expr.values import Value
-from ..kernel import KEPT, POSITION
 from .columns import Columns
 from .grid import ceil_div
 from .tile import ALWAYS, Place
@@ -27,7 +26,7 @@ class ShortRows(Columns):
     def run(self) -> None:
         self.waiting = None
         with self.nest.loop("group", ceil_div(self.outputs, self.lanes)) as group:
-            self._narrow_to(self.nest.let("first", group * self.lanes))
+            self.narrow_to(self.nest.let("first", group * self.lanes), self.lanes, self._pitch_of)
             self.transposed = {
                 name: self._read(name, stored_as(dtype))
                 for name, _, dtype in self.program.inputs
@@ -35,16 +34,10 @@ class ShortRows(Columns):
             }
             super().run()
 
-    def _narrow_to(self, first: Expr) -> None:
-        """Make the rows from `first` on the whole tile."""
-        self.outputs = self.nest.let("outputs", tirx.min(self.lanes, self.outputs - first))
-        self.origin = self.nest.let("origin", self.origin + first * self.strides[POSITION][KEPT])
-        for name, role, dtype in self.program.arrays:
-            pitch = self.kernel.length if self.is_dense(name) else int(role is Role.OUTPUT)
-            start = address_of(self.memory.arrays[name], first * pitch)
-            self.memory.arrays[name] = self.nest.at_address(name, stored_as(dtype), start)
+    def _pitch_of(self, name: str) -> int:
+        return self.kernel.length if self.is_dense(name) else int(self.roles[name] is Role.OUTPUT)
 
-    def tile_array(self, dtype: str) -> Buffer:
+    def tile_array(self, dtype: str, spare: int = 0) -> Buffer:
         return self.nest.registers("per_output", dtype, self.lanes)
 
     def element(self, name: str, at: Place) -> Expr:

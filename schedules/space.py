@@ -17,6 +17,10 @@ from ..ops.stages import Stage
 CHAIN = 32
 """The most terms that one lane adds up before its sum moves to a wider type."""
 LONGEST_SHORT_ROW = 12
+LONGEST_MEDIUM_ROW = 4 * CHAIN - 1
+"""In vectors. One more would be a power of two, and the rows in flight would share cache sets."""
+BATCHES = 64
+"""How many times larger a tile is in a pipeline, whose first and last steps are half empty."""
 NONE, NEAR, FAR = range(3)
 
 FAMILIES = {
@@ -31,6 +35,8 @@ FAMILIES = {
 }
 """The op on which each family is tuned."""
 
+_WITH_EXP = ("exp", "softmax")
+
 Space = dict[str, tuple[int, ...]]
 
 # The first candidate is the default.
@@ -39,6 +45,7 @@ Space = dict[str, tuple[int, ...]]
 #   unroll    vectors per step of a map  stream    whether stores bypass the cache
 #   claim     whether a result's cache lines are prefetched before the map writes them
 #   prefetch  none, NEAR or FAR          distance  bytes ahead, for NEAR
+#   pipeline  whether passes over different rows share a loop
 _SHARED: Space = {
     "claim": (1, 0),
     "prefetch": (NONE, NEAR, FAR),
@@ -99,7 +106,7 @@ _PLANNER: Space = {
     "most_striped_bytes": (100, 0, 400),
     # Where one pattern gives way to the next:
     "short_row": (LONGEST_SHORT_ROW, 0),
-    "medium_vectors": (CHAIN // 2, 0, 8, CHAIN),
+    "medium_vectors": (LONGEST_MEDIUM_ROW, 0, 8, CHAIN // 2, CHAIN),
     "long_row": (2048, 0, 1024, 1 << 20),
     "wide_vectors": (8, 1, 32),
     "plane_vectors": (16, 0, 64),
@@ -113,22 +120,58 @@ ANY_SIZE = ("short_rows", "narrow_columns")
 """Patterns that gain nothing from separate decisions for size "memory"."""
 
 
+def _preferring(choices: Space, **defaults: int) -> Space:
+    """The same candidates, with other defaults."""
+    return choices | {
+        name: (first, *(each for each in choices[name] if each != first))
+        for name, first in defaults.items()
+    }
+
+
+def _out_of_cache(task: Task, program: Program, choices: Space) -> Space:
+    if task.family in _WITH_EXP or program.maps:
+        # Arithmetic or stores leave the input's stream idle long enough for a far prefetch.
+        choices = _preferring(choices, prefetch=FAR)
+        return choices | {"stream": (1, 0)} if program.maps else choices
+    choices = _preferring(choices, prefetch=NEAR, distance=4096)
+    if task.pattern == "long_rows":  # Some CPUs read several streams faster than one.
+        return choices | {"rows": (1, 4), "vectors": (4, 1, 2, 8)}
+    return _preferring(choices, rows=1, vectors=4) if task.pattern == "rows" else choices
+
+
+def _for_long_rows(task: Task, choices: Space) -> Space:
+    if task.family == "exp":
+        return _preferring(choices, prefetch=FAR) | {"pipeline": (0, 1)}
+    if task.family == "norm":
+        return choices | {"pipeline": (0, 1)}
+    if task.family != "softmax":
+        return choices
+    # Its one loop is bound by arithmetic, so it needs neither more rows nor streaming stores.
+    prefetch = NEAR if task.size == "memory" else NONE
+    choices = _preferring(choices, rows=1, vectors=2, stream=0, prefetch=prefetch)
+    return choices | {"pipeline": (1, 0)}
+
+
 @cache
 def space(task: Task) -> Space:
     if task.pattern == PLANNER:
-        return _PLANNER
-    choices = _SHARED | {"unroll": (1,)} | _SPACES[task.pattern]
+        is_exp = task.family in _WITH_EXP  # Its constants leave registers for one row at a time.
+        return _PLANNER | ({"medium_vectors": (CHAIN // 2, 0, 8, CHAIN)} if is_exp else {})
+    choices = _SHARED | {"unroll": (1,), "stream": (0,)} | _SPACES[task.pattern]
     program = Stage(OPS[FAMILIES[task.family]], "float32").program
-    choices["stream"] = (1, 0) if program.maps and task.size == "memory" else (0,)
+    if task.size == "memory":
+        choices = _out_of_cache(task, program, choices)
     if task.pattern.endswith("columns") and program.passes:
-        # Tuning sees warm data, but the hardware cannot follow columns that are not in cache.
-        choices["prefetch"] = (FAR, NEAR, NONE) if task.size == "memory" else (NEAR, FAR)
         choices["claim"] = (0, 1)  # The lines at a strip's edge are another thread's too.
-    elif task.size == "memory":
-        choices["prefetch"] = (FAR, NEAR, NONE)
-    if task.family == "gradient":  # Two inputs leave fewer registers, and less of the first cache.
-        choices["claim"] = (0, 1)
-        choices |= {"rows": (4, 8)} if task.pattern == "medium_rows" else {}
+        # Tuning sees warm data, but the hardware cannot follow columns that are not in cache.
+        if task.size == "cache":
+            choices["prefetch"] = (NEAR, FAR)
+    if task.pattern in ("rows", "long_rows"):
+        choices = _for_long_rows(task, choices)
+    if task.family == "gradient" or (task.family, task.size) == ("norm", "cache"):
+        choices["claim"] = (0, 1)  # Their inputs need all of the first cache.
+    if task.family in ("moments", "gradient") and task.pattern == "medium_rows":
+        choices["rows"] = (4, 8)  # Each takes several registers.
     idle = ["unroll", "claim"] * (not program.maps) + ["rows", "vectors"] * (not program.passes)
     return choices | {name: choices[name][:1] for name in idle}
 
@@ -144,6 +187,14 @@ def fingerprint(task: Task, call: str = "") -> str:
         return f"{REVISION}-{Stage(op_named(op), dtype).program.digest}"
     except KeyError:  # The record is of an op that this release does not have.
         return ""
+
+
+def is_pipelined(stage: Stage, decisions: Decisions) -> bool:
+    """It takes two loops over the data, and stack arrays that outlast a batch of rows."""
+    program = stage.program
+    is_wide = any(term.dtype == "float64" for sweep in program.sweeps for term in sweep.terms)
+    has_room = not (is_wide and program.maps and program.usual[1])
+    return bool(decisions.get("pipeline")) and len(program.sweeps) + program.maps > 1 and has_room
 
 
 @cache
@@ -173,6 +224,17 @@ def short_lengths_of(stage: Stage) -> tuple[int, ...]:
     has_parameters = any(name not in stage.broadcasting for name in parameters)
     can_be_single = program.sweeps and not has_parameters and stage.op.fewest == 1
     return tuple(range(1 if can_be_single else 2, LONGEST_SHORT_ROW + 1))
+
+
+def medium_vectors_of(stage: Stage, decisions: Decisions, cpu: Cpu) -> int:
+    """The most in a medium row. More than one chain takes a second copy of each loop.
+
+    That pays where vectors are narrow, so that a block of `rows` is mostly its setting up.
+    """
+    suits = cpu.has_few_registers and decisions["rows"] <= 4 and stage.family not in _WITH_EXP
+    # A lane's product of more factors could overflow where the whole product does not.
+    multiplies = any("mul" in each.kinds for each in stage.program.passes)
+    return LONGEST_MEDIUM_ROW if suits and stage.program.sweeps and not multiplies else CHAIN
 
 
 def patterns_of(stage: Stage) -> tuple[str, ...]:

@@ -58,6 +58,10 @@ def fold_types(sweep: Pass) -> tuple[tuple[str, str], ...]:
     return tuple((fold.detail[0], fold.args[0].dtype) for fold in reduced_folds(sweep))
 
 
+def flag_of(condition: Value) -> Value:
+    return where(condition, const(1, "int32"), 0)
+
+
 class Tile(Grid):
     kernel: Kernel
     across_outputs: bool
@@ -82,7 +86,7 @@ class Tile(Grid):
         for sweep in self.program.passes:
             if sweep.when is None:
                 self._make_room(sweep)
-                self._prepare_and_fold(sweep)
+                self.run_pass(sweep)
         if not doubts:
             self._finish(usual)
             return
@@ -103,10 +107,10 @@ class Tile(Grid):
         self.stored = before
 
     def _make_room(self, sweep: Pass) -> None:
-        self.stored |= {fold: self.tile_array(fold.dtype) for fold in sweep.folds}
+        self.stored |= {fold: self.array_for(fold) for fold in sweep.folds}
 
-    def _prepare_and_fold(self, sweep: Pass) -> None:
-        self._prepare(sweep.terms)
+    def run_pass(self, sweep: Pass) -> None:
+        self.prepare(sweep.terms)
         with self.nest.reusing_stack():
             self.carries = {
                 fold: self.tile_array("float64")
@@ -118,11 +122,16 @@ class Tile(Grid):
     def _run_if_needed(self, sweep: Pass, condition: Value) -> None:
         self._make_room(sweep)
         with self._branch(self.nest.when(self._anywhere(condition))):
-            self._prepare_and_fold(sweep)
-        # A masked load from a page that was never written takes a microsecond, every time.
-        # Zeros would turn this loop into a call of memset.
+            self.run_pass(sweep)
         with self.nest.otherwise():
-            self._per_output([(const(1, fold.dtype), self.stored[fold]) for fold in sweep.folds])
+            self.fill_with_ones(sweep)
+
+    def fill_with_ones(self, sweep: Pass) -> None:
+        """A masked load from a page that was never written takes a microsecond, every time.
+
+        Zeros would turn this loop into a call of memset.
+        """
+        self._per_output([(const(1, fold.dtype), self.stored[fold]) for fold in sweep.folds])
 
     def _finish(self, program: Program) -> None:
         results = program.results.items()
@@ -136,7 +145,7 @@ class Tile(Grid):
         )
         for (name, role, _), value in results:
             if role is Role.ELEMENT:
-                self._prepare([value])
+                self.prepare([value])
                 self.map(name, value)
 
     def is_crowded(self, sweep: Pass) -> bool:
@@ -147,8 +156,18 @@ class Tile(Grid):
         below = walk(sweep.terms, stop=lambda value: value.level < Level.ELEMENT)
         return self.cpu.has_few_registers and sum(v.level is Level.UNIFORM for v in below) >= 8
 
-    def tile_array(self, dtype: str) -> Buffer:
-        return self.nest.stack_array("per_output", dtype, capacity_of(self.kernel.stage))
+    def tile_array(self, dtype: str, spare: int = 0) -> Buffer:
+        return self.nest.stack_array("per_output", dtype, capacity_of(self.kernel.stage) + spare)
+
+    def array_for(self, value: Value) -> Buffer:
+        return self.tile_array(value.dtype)
+
+    def narrow_to(self, first: Expr, most: Expr, pitch_of: Callable[[str], Expr]) -> None:
+        """Make some of the outputs, from `first` on, the whole tile."""
+        self.outputs = self.nest.let("outputs", tirx.min(most, self.outputs - first))
+        self.origin = self.nest.let("origin", self.origin + first * self.strides[POSITION][KEPT])
+        for name, array in self.memory.arrays.items():
+            self.memory.arrays[name] = self.nest.moved(array, first * pitch_of(name))
 
     def is_dense(self, name: str) -> bool:
         """Whether the array's lanes lie side by side, as those of x do."""
@@ -197,7 +216,8 @@ class Tile(Grid):
                 start = self.offset(POSITION, at._replace(output=0))
                 return start.astype("int32") + at.lane.astype("int32") * step.astype("int32")
             if value.op == "origin":
-                return self.origin + output * self.strides[POSITION][KEPT]
+                step = self.strides[POSITION][KEPT]  # AVX2 has no product of int64 vectors.
+                return self.origin + at.output * step + (at.lane * step if per_output else 0)
             if value.op == "extent":
                 return self.planes * self.length
             return {"size": self.geometry.size, "sampled": self.sampled}.get(value.op)
@@ -218,10 +238,10 @@ class Tile(Grid):
         yield
         self.held.clear()
 
-    def _prepare(self, terms: Iterable[Value]) -> None:
+    def prepare(self, terms: Iterable[Value]) -> None:
         """Compute, once per output, what `terms` would otherwise compute once per element."""
         needed = [value for value in self.per_output_inputs(terms) if value not in self.stored]
-        arrays = {value: self.tile_array(value.dtype) for value in needed}
+        arrays = {value: self.array_for(value) for value in needed}
         self._per_output(list(arrays.items()))
         self.stored |= arrays
 
@@ -259,10 +279,9 @@ class Tile(Grid):
 
     def _anywhere(self, condition: Value) -> Expr:
         """Whether `condition` holds for any output of the tile."""
-        flag = where(condition, const(1, "int32"), 0)
         lanes, start, only = self.lanes, cursor(), [index(0)]
         flags, seen = (self.nest.registers("flags", "int32", size) for size in (lanes, 1))
-        stage = self._stage(start, [flag], [(flags, index(0))])
+        stage = self._stage(start, [flag_of(condition)], [(flags, index(0))])
         self.nest.add(tirx.BufferStore(seen, tirx.const(0, "int32"), only))
 
         def step(valid: Expr | None) -> None:
@@ -325,16 +344,21 @@ class Tile(Grid):
         # Columns that are read again may have left the cache, and the hardware cannot follow them.
         again = self.across_outputs and sweep is not None and sweep.when is not None
         chosen = again or sweep is {NEAR: sweeps[0], FAR: busy}.get(choice, ())
-        prefetches = []
-        for name, role, _ in self.program.inputs:
-            may_be_large = role is Role.ELEMENT or name in self.kernel.stage.broadcasting
-            if may_be_large and self.is_dense(name) and chosen and choice != NONE:
-                prefetches.append(Prefetch(name, self.geometry.ahead, 3 if choice == NEAR else 2))
+        prefetches = self.input_prefetches() if chosen and choice != NONE else []
         if self.decisions["claim"] and not self.decisions["stream"] and sweep is sweeps[-1]:
             ahead = 0 if sweep and not self.waiting else self.geometry.ahead
             written = (each.name for each in self.program.results if each.role is Role.ELEMENT)
             prefetches += [Prefetch(name, ahead, 3, write=True) for name in written]
         return prefetches
+
+    def input_prefetches(self) -> list[Prefetch]:
+        locality = 3 if self.decisions["prefetch"] == NEAR else 2
+        return [
+            Prefetch(name, self.geometry.ahead, locality)
+            for name, role, _ in self.program.inputs
+            if (role is Role.ELEMENT or name in self.kernel.stage.broadcasting)
+            and self.is_dense(name)
+        ]
 
     def map(self, name: str, value: Value) -> None:
         """Write `value` for every element of the tile."""

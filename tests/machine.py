@@ -72,21 +72,34 @@ def _drawn(task, seed):
 
 
 @contextmanager
-def planning_for(cores, shrink=1, tuned_by=None):
-    """Plan for `cores` cores, with size limits divided by `shrink`, which is at most 1024.
-
-    With the seed `tuned_by`, every decision is drawn, as any may win a tune.
-    """
+def _changed_settings(**changes):
     real = settings.current()
     pretended = copy.copy(real)
-    pretended.limits = shrunk(real.limits, cores, shrink)
-    if tuned_by is not None:
-        pretended.choice = lambda task, call="": _drawn(task, tuned_by)
+    vars(pretended).update(changes)
     settings.use(pretended)
     try:
         yield
     finally:
         settings.use(real)
+
+
+def planning_for(cores, shrink=1, tuned_by=None):
+    """Plan for `cores` cores, with size limits divided by `shrink`, which is at most 1024.
+
+    With the seed `tuned_by`, every decision is drawn, as any may win a tune.
+    """
+    drawn = {} if tuned_by is None else {"choice": lambda task, call="": _drawn(task, tuned_by)}
+    return _changed_settings(limits=shrunk(settings.current().limits, cores, shrink), **drawn)
+
+
+def deciding(**wanted):
+    """The defaults, but for these decisions wherever a task has such a candidate."""
+
+    def choice(task, call=""):
+        own = {name: value for name, value in wanted.items() if value in space(task).get(name, ())}
+        return settings.Choice({**defaults(task), **own}, "user", False)
+
+    return _changed_settings(choice=choice)
 
 
 @contextmanager

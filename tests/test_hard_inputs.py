@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from machine import deciding
 from shapes import LAYOUTS
 from table import FLOATS, TABLE, assert_close, check, sample
 
@@ -54,6 +55,47 @@ def test_no_drift_in_a_long_row():
     x = np.full(2**20, -10, "float32")
     x[0] = 0
     assert check("log_softmax", x, 0)[0] == pytest.approx(-3.8837, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sum", "norm 2", "var", "layer_norm"])
+def test_no_drift_in_the_longest_medium_rows(name):
+    """Each later term is just under half a unit in the last place of the first."""
+    with deciding(rows=4):
+        for length in (*range(250, 275), 508, 513, 769, 1015, 1016, 1017):
+            small = 0.99 * 2 ** (-24 if name == "sum" else -12)
+            x = np.full((9, length), small, "float32")
+            x[:, :8] = 1
+            x[:, 1::2] *= 1 if name == "sum" else -1
+            check(name, x, 1)
+            check(name, sample(x.shape, offset=1), 1)
+
+
+@pytest.mark.parametrize("name", ["var", "layer_norm plain", "norm 2", "argmax"])
+def test_one_column_in_doubt_among_many(name):
+    for column in (0, 31, 32, 63, 64, 290, 299):
+        for factor in (1e25, 1e-25, nan):
+            x = sample((70, 300), offset=1)
+            x[:, column] *= factor
+            check(name, x, 0)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e-11, 1e-13, 1e-15, 1e-17, 1e-19])
+def test_dead_channels_whose_pivot_is_poor(scale):
+    """An outlier in the sample makes the pivot 0, however little the other elements vary."""
+    for spread in (0.3, 0.03, 1e-3, 1e-6):
+        x = (1 + spread * sample((48, 200), "float64")) * scale
+        for row in (0, 1, 2):
+            for factor in (1, 12):
+                x[row] *= factor
+                check("var", x.astype("float32"), 0)
+                check("var", np.ascontiguousarray(x.T, "float32"), 1)
+            x[row] /= 12
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_factors_that_cancel_in_turn_overflow_in_no_lane(dtype):
+    for shape in ((1, 2048), (9, 200), (9, 500), (9, 1000)):
+        assert (tr.prod(np.tile(np.array([2, 0.5], dtype), shape), 1) == 1).all()
 
 
 def test_nothing_overflows_on_the_way():

@@ -66,7 +66,10 @@ def test_any_shape_strides_and_axes(name, data):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_length_around_the_tiles(name, dtype):
     edges = [16 * CHAIN * vectors for vectors in (1, 2, 4, 8)]
-    for n in [*range(1, 140), *(edge + step for edge in (256, *edges) for step in (-1, 0, 1))]:
+    for n in [
+        *range(1, 140),
+        *(edge + step for edge in (256, 1016, *edges) for step in (-1, 0, 1)),
+    ]:
         for other in (1, 35):
             for shape in ((n, other), (other, n)):
                 for axis in (0, 1):

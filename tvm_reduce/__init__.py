@@ -12,7 +12,7 @@ from .runtime import adapters
 from .runtime.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
 from .store.settings import load as load
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 
 def _tensors() -> adapters.Adapter:

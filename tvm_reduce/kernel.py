@@ -14,7 +14,7 @@ RANK = OUTER_AXES + 3
 last two axes."""
 TILE_CAPACITY = 1024
 """The most outputs in one tile. Their partial results live on the stack."""
-REVISION = 3
+REVISION = 4
 """Raise this when a schedule or the geometry changes. Older records and bundles turn stale."""
 POSITION = "position"
 """The name under which flat indices are given strides, as if they were an array."""

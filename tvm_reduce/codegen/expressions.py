@@ -103,6 +103,12 @@ def copied_to(element: Expr, value: Expr) -> Expr:
     return tirx.Let(tirx.Var(COPY, element.ty), element, value)
 
 
+def followed_by(value: Expr, effect: Expr) -> Expr:
+    """`value`, computed first: after a store, LLVM would load all its inputs again."""
+    name = tirx.Var("shared", value.ty)
+    return tirx.Let(name, value, tirx.Let(tirx.Var(EFFECT, effect.ty), effect, name))
+
+
 def anywhere(conditions: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", conditions)
 

@@ -102,6 +102,10 @@ class Nest:
         self.add(tirx.DeclBuffer(buffer, data=tirx.reinterpret(pointer, address)))
         return buffer
 
+    def moved(self, buffer: Buffer, offset: Expr) -> Buffer:
+        """The same memory, from `offset` on."""
+        return self.at_address(buffer.name, str(buffer.ty.dtype), address_of(buffer, offset))
+
     def registers(self, name: str, dtype: str, size: int) -> Buffer:
         """A small buffer that is only indexed by constants, so LLVM keeps it in registers."""
         buffer = tirx.decl_buffer((index(size),), dtype, name, layout=None)

@@ -42,6 +42,10 @@ class Pass(NamedTuple):
         return [fold.args[0] for fold in self.folds]
 
     @property
+    def kinds(self) -> set[str]:
+        return {fold.detail[0] for fold in self.folds}
+
+    @property
     def finds_first(self) -> bool:
         """Whether all that it finds is the lowest position of some elements."""
         return [(f.detail[0], _is_own_position(f.args[0])) for f in self.folds] == [("min", True)]

@@ -112,13 +112,14 @@ def _moments(x: Value, chosen: Selection) -> Spread:
     pivot, size = _guess_pivot(x, chosen), chosen.size
     first, second = sums(x - pivot)
     share = 1 / x.like(size.at_least(1))
-    doubt = first * share * first > second * (2 / 3)
+    # The share of the second sum that a better pivot would take away.
+    doubt, is_lost = (first * share * first > second * part for part in (2 / 3, 1 - 2**-10))
 
     unit, base, drift, scaled = x.like(1), pivot, first, x
     if not is_tame(x):
         varies = any_nonzero(present(x - pivot)) | is_far(abs(pivot), 0.25)
         odd = may_have_left_range(second, varies) | (abs(pivot) > bound(x, 0.25))
-        odd = odd | (doubt & (second < bound(x, -0.25)))  # A better pivot leaves less still.
+        odd |= doubt & (second < where(is_lost, x.like(bound(x, -0.25)), bound(x, -0.7) * 2**10))
         peak = fold("max", abs(present(x)), when=odd)
         far = odd & is_far(peak, 0.25)
         unit = unit_for(peak, far)

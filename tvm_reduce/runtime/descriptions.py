@@ -13,11 +13,14 @@ from ..expr.program import Role
 from ..kernel import Decisions, Kernel, planner_task
 from ..ops.stages import Stage, field_name
 from ..schedules.space import (
+    BATCHES,
     LONGEST_SHORT_ROW,
     PATTERN_NAMES,
     SIZES,
     capacity_of,
+    is_pipelined,
     lanes_of,
+    medium_vectors_of,
     patterns_of,
     short_lengths_of,
     sizes_of,
@@ -38,6 +41,12 @@ from .signatures import (
 SHORT_VARIANTS = 2 * LONGEST_SHORT_ROW
 VARIANTS = SHORT_VARIANTS + 8 * (len(PATTERN_NAMES) - 1)
 _DECIDED = ("rows", "vectors", "block", "tile", "prefetch", "distance", "stream", "fixed")
+
+
+def _for_planner(stage: Stage, decisions: Decisions) -> Fields:
+    fields = {name: decisions.get(name, 0) for name in _DECIDED}
+    batches = BATCHES if is_pipelined(stage, decisions) else 1
+    return fields | {"tile": fields["tile"] * batches}
 
 
 class Node(NamedTuple):
@@ -234,10 +243,12 @@ class Description:
             for pattern in PATTERN_NAMES
             for size in SIZES
         ]
+        medium = decided[len(SIZES) * PATTERN_NAMES.index("medium_rows")]
         return {
+            "medium_vectors": medium_vectors_of(stage, medium, self.settings.cpu) if medium else 0,
             "patterns": mask(name in patterns for name in PATTERN_NAMES),
             "short_lengths": sum(1 << length for length in short_lengths_of(stage)),
             "sized_patterns": mask(sizes_of(stage, name)[1:] for name in PATTERN_NAMES),
-            "decisions": [{name: each.get(name, 0) for name in _DECIDED} for each in decided],
+            "decisions": [_for_planner(stage, each) for each in decided],
             "kernels": [0] * VARIANTS,
         }

@@ -82,6 +82,7 @@ class Contest:
             for name, candidates in self.space.items()
         }
         idle = ["distance"] * (own.get("prefetch", NEAR) != NEAR) + ["claim"] * own.get("stream", 0)
+        idle += ["claim"] * own.get("pipeline", 0)
         return own | {name: self.space[name][0] for name in idle}
 
     def _record(self, kind: str, decisions: Decisions, ratio: float | None, **more: Any) -> Record:

@@ -37,7 +37,12 @@ def traits_of(case: Case, cpu: Cpu) -> dict[str, float]:
 
 @cache
 def _decision_names() -> list[str]:
-    return [*space(Task("norm", "columns", "cache")), "fixed", *space(planner_task("norm"))]
+    return [
+        *space(Task("norm", "columns", "cache")),
+        "fixed",
+        "pipeline",
+        *space(planner_task("norm")),
+    ]
 
 
 def _crossings(traits: Traits, sizes: Array, new: Decisions, old: Decisions) -> list[Array]:

@@ -14,7 +14,7 @@ from .cases import Case
 
 _INNER = {
     "rows": (65, 2047),
-    "medium_rows": (13, 256),
+    "medium_rows": (13, 1000),
     "long_rows": (2048, 300_000),
     "columns": (16, 5000),
     "short_rows": (2, 12),

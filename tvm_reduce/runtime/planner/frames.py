@@ -4,6 +4,7 @@ import cython
 from cython import bint, cast, cfunc, nogil, pointer
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.tvm_reduce.runtime.planner.structs import (
+    CHAIN,
     COLUMNS,
     FEWEST_REUSED_BYTES,
     LONG_ROWS,
@@ -99,8 +100,8 @@ def suits_short_rows(limits: pointer[Limits], frame: pointer[Frame], along_rows:
 
 @cfunc
 @nogil
-def pattern_for(limits: pointer[Limits], frame: pointer[Frame]) -> cython.int:
-    stage, outputs, length = frame.stage, frame.kept.size, frame.length.size
+def pattern_for(plan: pointer[Plan], frame: pointer[Frame]) -> cython.int:
+    limits, stage, outputs, length = plan.limits, frame.stage, frame.kept.size, frame.length.size
     along_rows: bint = frame.length_at == frame.box.rank - 1
     if suits_short_rows(limits, frame, along_rows):
         return SHORT_ROWS
@@ -111,7 +112,8 @@ def pattern_for(limits: pointer[Limits], frame: pointer[Frame]) -> cython.int:
         suited = COLUMNS if wide else NARROW_COLUMNS
         return suited if has(stage.patterns, suited) else COLUMNS + NARROW_COLUMNS - suited
     in_flight = stage.decisions[2 * MEDIUM_ROWS].rows
-    is_medium: bint = frame.planes_at < 0 and length <= limits.medium_vectors * stage.lanes
+    longest = min(limits.medium_vectors, CHAIN // 2 if plan.out_of_cache else stage.medium_vectors)
+    is_medium: bint = frame.planes_at < 0 and length <= longest * stage.lanes
     is_medium = is_medium and 2 * outputs > in_flight
     if is_medium and has(stage.patterns, MEDIUM_ROWS):
         return MEDIUM_ROWS
@@ -126,7 +128,7 @@ def fit(plan: pointer[Plan], stage: pointer[Stage], box: Box, frame: pointer[Fra
     """`box` must be simplified."""
     frame.stage, frame.box, frame.itemsize = stage, box, itemsize_of(stage.dtypes[stage.lead])
     place_axes(frame)
-    frame.pattern = pattern_for(plan.limits, frame)
+    frame.pattern = pattern_for(plan, frame)
     lanes = frame.kept if frame.pattern == SHORT_ROWS or not box.rank else box.axes[box.rank - 1]
     frame.spread = stage.parameters and not any_steps(lanes, stage.parameters)
     frame.out_of_cache = plan.out_of_cache and has(stage.sized_patterns, frame.pattern)

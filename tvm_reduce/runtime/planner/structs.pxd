@@ -157,6 +157,7 @@ cdef struct Stage:
     int lanes
     int capacity  # outputs in a tile
     uint32_t patterns, short_lengths
+    int medium_vectors  # the most that its kernel for medium rows in cache can add up
     uint32_t sized_patterns  # those with decisions of their own for calls out of cache
     int state_bytes
     Link partial, finish, apply
