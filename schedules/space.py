@@ -144,6 +144,8 @@ def _for_long_rows(task: Task, choices: Space) -> Space:
         return _preferring(choices, prefetch=FAR) | {"pipeline": (0, 1)}
     if task.family == "norm":
         return choices | {"pipeline": (0, 1)}
+    if task.family in ("fold", "moments") and (task.pattern, task.size) == ("long_rows", "cache"):
+        return _preferring(choices, prefetch=NEAR, distance=2048)  # It is only one stream.
     if task.family != "softmax":
         return choices
     # Its one loop is bound by arithmetic, so it needs neither more rows nor streaming stores.
