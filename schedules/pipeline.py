@@ -128,7 +128,7 @@ class PipelinedRows(Rows):
             at = at._replace(output=at.output - self.batch, held=at.held + 2 * rows)
             name = next(each.name for each in self.program.results if each.role is Role.ELEMENT)
             store = copied_to(self.element(name, at), self.express(self.behind[0], at))
-            return followed_by(term, store)
+            return followed_by(term, lambda _: store)
         return term
 
     def fold(self, sweep: Pass) -> None:

@@ -103,9 +103,10 @@ def copied_to(element: Expr, value: Expr) -> Expr:
     return tirx.Let(tirx.Var(COPY, element.ty), element, value)
 
 
-def followed_by(value: Expr, effect: Expr) -> Expr:
+def followed_by(value: Expr, effect_of: Callable[[Expr], Expr]) -> Expr:
     """`value`, computed first: after a store, LLVM would load all its inputs again."""
     name = tirx.Var("shared", value.ty)
+    effect = effect_of(name)
     return tirx.Let(name, value, tirx.Let(tirx.Var(EFFECT, effect.ty), effect, name))
 
 

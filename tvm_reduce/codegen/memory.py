@@ -11,7 +11,7 @@ from tvm import tirx
 from ..cpu import Cpu
 from ..dtypes import ITEMSIZE
 from . import tails
-from .expressions import COPY, EFFECT, Expr
+from .expressions import COPY, EFFECT, Expr, followed_by
 from .nest import CACHE_LINE, Buffer, Stmt, address_of
 from .stages import PART
 
@@ -173,9 +173,8 @@ class Memory:
         def on_copy(let: Expr) -> Expr:
             if let.var.name != COPY:
                 return let
-            value, ramp = tirx.Var("shared", let.body.ty), let.value.indices[0]
-            store = self._storing(let.value.source, value, ramp, left(ramp))
-            return tirx.Let(value, let.body, tirx.Let(tirx.Var(EFFECT, store.ty), store, value))
+            target, ramp = let.value.source, let.value.indices[0]
+            return followed_by(let.body, lambda own: self._storing(target, own, ramp, left(ramp)))
 
         body = tvm_ffi.structural_map(body, (tirx.Let, on_copy))
         return tvm_ffi.structural_map(
